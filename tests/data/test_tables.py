@@ -1,14 +1,18 @@
 import gzip
 import io
+import pickle
 import unicodedata
 
 import numpy as np
 import openpyxl
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 
 import bulwarq as bq
+from bulwarq.data.tables import table as table_module
+from bulwarq.data.tables.formats import read_text
 from bulwarq.errors import FileError, InputError
 from tests.data.samples import assert_same_rows, notes
 
@@ -89,6 +93,23 @@ def test_headers_made_of_numbers(birds, saved, header):
         saved(table.set_axis(header, axis=1)), label=str(header[2]) if header[2] == "kind" else -1
     )
     assert_same_rows(data, bq.load_data(table))
+
+
+@pytest.mark.parametrize("name", ["windows.CSV", "german-thousands.csv", "dollars.csv", "columns.parquet"])
+def test_a_table_read_in_many_blocks_gives_the_same_rows(birds, saved, monkeypatch, name):
+    path, whole = saved(SAVED_AS[name](birds), name), bq.load_data(birds)
+    monkeypatch.setattr(table_module, "_CHUNK_CELLS", 35)
+    monkeypatch.setattr(table_module, "_CHUNK_ROWS", 16)
+    assert_same_rows(bq.load_data(path), whole)
+    assert_same_rows(bq.load_data(birds), whole)
+
+
+def test_a_tables_text_waits_in_less_memory_than_its_file(saved):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(20_000, 4)).round(4))
+    path, before = saved(frame), pa.total_allocated_bytes()
+    blocks = read_text(path, (), None).whole().blocks
+    held = pa.total_allocated_bytes() - before + len(pickle.dumps(blocks))
+    assert held < path.stat().st_size / 2
 
 
 def test_a_file_from_numpy(birds, saved):

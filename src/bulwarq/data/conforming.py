@@ -15,7 +15,7 @@ from bulwarq.data.labels import NONE
 from bulwarq.data.names import Key, Keys, as_keys
 from bulwarq.data.readers.images import Images
 from bulwarq.data.samples import PIXELS, Samples
-from bulwarq.data.schema import Schema
+from bulwarq.data.schema import Schema, check_schema
 from bulwarq.data.sources import Source, open_source, source_name
 from bulwarq.errors import InputError
 from bulwarq.tensors import check_finite
@@ -30,7 +30,7 @@ class Inputs:
     def __init__(
         self, source: Source, schema: Schema, label: Key | None, ignore: Keys, decimal: str | None
     ) -> None:
-        self._opened = open_source(source, _known_names(schema), decimal)
+        self._opened = open_source(source, schema.column_names, decimal)
         self._schema, self._name, self._encoder = schema, source_name(source), Encoder(schema.columns)
         pieces = self._read(label, ignore, max(1, _CHUNK_VALUES // schema.n_features))
         chunks = (features(samples, schema, self._encoder, self._name) for samples in pieces)
@@ -74,6 +74,7 @@ def read_inputs(
 
     Columns are matched by name. `label` and `ignore` set columns aside where a file has no header.
     """
+    check_schema(schema)
     return Inputs(source, schema, label, ignore, decimal)
 
 
@@ -81,7 +82,8 @@ def labelled_like(
     source: Source, schema: Schema, label: Key | None, ignore: Keys, decimal: str | None
 ) -> Samples:
     """Read the rows that have one of the model's classes, with the model's columns and class numbers."""
-    opened, name = open_source(source, _known_names(schema), decimal), source_name(source)
+    check_schema(schema)
+    opened, name = open_source(source, schema.column_names, decimal), source_name(source)
     if isinstance(opened, Samples | Images):
         refuse_table_options(label, ignore, name)
         samples = opened.labelled(schema.input_shape, None) if isinstance(opened, Images) else opened
@@ -118,10 +120,6 @@ def refuse_table_options(label: Key | None, ignore: Keys, name: str) -> None:
         raise InputError(
             f"--label and --ignore choose among a file's columns, and {name} has its own labels. Drop them."
         )
-
-
-def _known_names(schema: Schema) -> list[str]:
-    return [column.name for column in schema.columns] or list(schema.feature_names or ())
 
 
 def _shaped(samples: Samples, schema: Schema, name: str) -> Samples:

@@ -1,6 +1,6 @@
 """Labelled rows, split for training and testing."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bulwarq.data.limits import MAX_CLASSES
-from bulwarq.data.names import Keys, places
+from bulwarq.data.names import Keys, check_same_columns, places
 from bulwarq.data.schema import Limit, Schema
 from bulwarq.errors import InputError
 from bulwarq.settings import validated
@@ -46,6 +46,8 @@ class Dataset:
         `bounds` are hard limits (lower, upper), each a number or one a feature. `fixed` marks features
         as beyond an attacker's reach, by name or by position in a flattened row.
         """
+        check_same_columns(x_train, x_test)
+        class_names, names = _names(class_names, "class_names"), _names(feature_names, "feature_names")
         train, test = _inputs(x_train, "x_train"), _inputs(x_test, "x_test")
         if test.shape[1:] != train.shape[1:]:
             raise InputError(
@@ -61,12 +63,11 @@ class Dataset:
         if class_names is None:
             class_names = _numbered_classes(train_labels)
         test_labels = as_labels(y_test, len(test), len(class_names), "y_test")
-        names = None if feature_names is None else list(map(str, feature_names))
         positions = names or list(map(str, range(train[0].numel())))
         schema = validated(
             Schema,
             input_shape=train.shape[1:],
-            class_names=list(map(str, class_names)),
+            class_names=class_names,
             class_numbers=range(len(class_names)),
             bounds=as_limits(bounds, train.shape[1:]),
             ranges=[side.flatten().tolist() for side in torch.aminmax(train, dim=0)],
@@ -75,7 +76,7 @@ class Dataset:
         )
         check_bounds(train, schema, "x_train")
         check_bounds(test, schema, "x_test")
-        return cls(train, train_labels, test, test_labels, schema, name)
+        return cls(train, train_labels, test, test_labels, schema, str(name))
 
     @property
     def bounds(self) -> tuple[Limit, Limit] | None:
@@ -126,6 +127,12 @@ def _inputs(values: ArrayLike, name: str) -> Tensor:
     x = x.float().contiguous()
     check_finite(x, name)
     return x
+
+
+def _names(names: Sequence[str] | None, what: str) -> list[str] | None:
+    if isinstance(names, str) or not isinstance(names, Iterable | None):
+        raise InputError(f"{what} is {names!r:.60}, but must be a list of names.")
+    return None if names is None else list(map(str, names))
 
 
 def _numbered_classes(labels: Tensor) -> list[str]:

@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 from bulwarq.data.labels import NONE, recoded
 from bulwarq.data.limits import check_shape
 from bulwarq.data.names import Lookup, listed, quoted
-from bulwarq.data.samples import Samples
+from bulwarq.data.samples import Mask, Samples
 from bulwarq.data.schema import Column
 from bulwarq.errors import InputError
 from bulwarq.text import counted
 
 
-def fit_columns(samples: Samples, train: NDArray[np.bool_]) -> tuple[Column, ...]:
+def fit_columns(samples: Samples, train: Mask) -> tuple[Column, ...]:
     """Find each column's categories, and what will stand in for its empty cells."""
     columns = []
     for name, cells in zip(samples.names, samples.x.T, strict=True):

@@ -37,8 +37,9 @@ class Labels:
             odd := np.flatnonzero(~np.isfinite(values) | (values != values.round()))
         ):
             raise InputError(f"{what} is {values[odd[0]]} in row {odd[0]}. Labels are whole numbers or text.")
-        distinct, codes = np.unique(values, return_inverse=True)
-        return cls.from_levels(codes, [_spelt(value) for value in distinct[: MAX_CLASSES + 1].tolist()], what)
+        distinct = np.unique(values)
+        levels = [_spelt(value) for value in distinct[: MAX_CLASSES + 1].tolist()]
+        return cls.from_levels(distinct.searchsorted(values), levels, what)
 
     @classmethod
     def from_levels(cls, codes: NDArray[Any], levels: Sequence[str], what: str) -> Self:
@@ -64,7 +65,7 @@ class Labels:
         """Keep `classes`, in the order given. Rows of the others get no class."""
         lookup, chosen = _class_lookup(self.names, self.numbers), []
         numbered = self.numbers is not None or any(name.isdecimal() for name in self.names)
-        for key in as_keys(classes.tolist() if hasattr(classes, "tolist") else classes):
+        for key in as_keys(classes):
             if (place := lookup(str(key))) is None and numbered:
                 raise InputError(f"There is no class {key!r}. The classes are {listed(self.names, 30)}.")
             chosen.append(places(key, self.names, "class")[0] if place is None else place % len(self.names))

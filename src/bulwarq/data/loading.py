@@ -1,6 +1,7 @@
 """From a source to a `Dataset`: for a new model, or as a trained one expects it."""
 
 from dataclasses import replace
+from numbers import Integral
 
 import numpy as np
 import torch
@@ -14,10 +15,10 @@ from bulwarq.data.hashing import HashedRows
 from bulwarq.data.labels import NONE, Labels
 from bulwarq.data.names import Key, Keys, listed, places
 from bulwarq.data.readers.images import Images
-from bulwarq.data.samples import PIXELS, Samples
+from bulwarq.data.samples import PIXELS, Mask, Samples
 from bulwarq.data.schema import Schema, Split
 from bulwarq.data.sources import Source, open_source, source_name
-from bulwarq.data.splitting import Mask, new_split, recorded_split, seen_rows
+from bulwarq.data.splitting import new_split, recorded_split, seen_rows
 from bulwarq.errors import InputError
 from bulwarq.settings import Settings, validated
 from bulwarq.text import counted
@@ -54,7 +55,7 @@ def load_data(
 
     To train a model further, pass its schema as `like`. No row that it was trained on is then held out.
     """
-    size = (image_size, image_size) if isinstance(image_size, int) else image_size
+    size = (image_size, image_size) if isinstance(image_size, Integral) else image_size
     options, name = validated(_Options, seed=seed, stratify=stratify, image_size=size), source_name(source)
     if like is None:
         samples = _new_samples(source, label, ignore, classes, decimal, options.image_size)

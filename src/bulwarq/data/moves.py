@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from torch import Tensor
-
-from bulwarq.data.schema import Schema
+from bulwarq.data.schema import Schema, check_schema
+from bulwarq.errors import InputError
+from bulwarq.tensors import ArrayLike, as_tensor
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,18 @@ class ColumnMove:
     fixed: bool
 
 
-def column_moves(schema: Schema, x: Tensor, adversarial: Tensor) -> tuple[ColumnMove, ...]:
+def column_moves(schema: Schema, x: ArrayLike, adversarial: ArrayLike) -> tuple[ColumnMove, ...]:
     """Compare rows with their attacked copies, column by column. A text column counts once."""
-    steps = (adversarial.reshape(-1, schema.n_features).double() - x.reshape(-1, schema.n_features)).abs()
+    check_schema(schema)
+    x, moved = as_tensor(x, "x").detach(), as_tensor(adversarial, "adversarial").detach()
+    if x.shape[:1] != moved.shape[:1] or {x.shape[1:].numel(), moved.shape[1:].numel()} != {
+        schema.n_features
+    }:
+        raise InputError(
+            f"x has shape {tuple(x.shape)} and adversarial {tuple(moved.shape)}. Both need the same rows, "
+            f"of {schema.n_features} features."
+        )
+    steps = (moved.reshape(-1, schema.n_features).double() - x.reshape(-1, schema.n_features)).abs()
     if not len(steps):
         steps = steps.new_zeros(1, schema.n_features)
     names = schema.feature_names or [f"feature {feature}" for feature in range(schema.n_features)]

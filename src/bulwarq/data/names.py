@@ -35,7 +35,8 @@ class Lookup:
 
 
 def as_keys(keys: Keys) -> list[Key]:
-    """Accept one name or position where several are allowed."""
+    """Accept one name or position where several are allowed, and an array of them."""
+    keys = keys.tolist() if hasattr(keys, "tolist") else keys
     return [keys] if isinstance(keys, str) or not isinstance(keys, Iterable) else list(keys)
 
 
@@ -53,6 +54,16 @@ def places(keys: Keys, names: Sequence[str], what: str) -> list[int]:
             )
         found.append(place)
     return found
+
+
+def check_same_columns(train: object, test: object) -> None:
+    """Refuse two data frames whose columns differ, since as arrays they would be matched by position."""
+    ours, theirs = (list(map(str, getattr(part, "columns", ()))) for part in (train, test))
+    if ours and theirs and ours != theirs:
+        raise InputError(
+            f"The training rows have the columns {listed(ours)}, and the test rows {listed(theirs)}. "
+            "Put them in one order, as with x_test[x_train.columns]."
+        )
 
 
 def quoted(text: str) -> str:

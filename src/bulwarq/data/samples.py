@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from bulwarq.data.labels import Labels
 from bulwarq.errors import InputError
 
+Mask = NDArray[np.bool_]
+
 PIXELS = (0.0, 1.0)
 
 
@@ -19,7 +21,7 @@ class Samples:
 
     x: NDArray[Any]
     labels: Labels | None = None
-    test: NDArray[np.bool_] | None = None  # the source's own test part, if it has two
+    test: Mask | None = None  # the source's own test part, if it has two
     notes: tuple[str, ...] = ()
 
     # For tables only.
@@ -28,7 +30,7 @@ class Samples:
     header: tuple[str, ...] = ()
     label: str | None = None
 
-    def take(self, rows: NDArray[np.bool_]) -> Self:
+    def take(self, rows: Mask) -> Self:
         """Return the rows of a mask."""
         if rows.all():
             return self
@@ -50,7 +52,7 @@ class Samples:
         return self.labels
 
     @property
-    def own_test(self) -> NDArray[np.bool_] | None:
+    def own_test(self) -> Mask | None:
         """The source's test part, unless that or its training part is empty."""
         return self.test if self.test is not None and 0 < self.test.sum() < len(self.test) else None
 

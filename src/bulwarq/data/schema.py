@@ -5,6 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, PositiveInt, model_validator
 
+from bulwarq.errors import InputError
 from bulwarq.settings import Settings
 
 Limit = float | tuple[float, ...]  # shared by all features, or one for each in flattened order
@@ -68,6 +69,11 @@ class Schema(BaseModel):
     def n_classes(self) -> int:
         return len(self.class_names)
 
+    @property
+    def column_names(self) -> tuple[str, ...]:
+        """The columns that the model reads, if they have names. A text column counts once."""
+        return tuple(column.name for column in self.columns) or self.feature_names or ()
+
     @model_validator(mode="after")
     def _check_features(self) -> Self:
         from_columns = tuple(name for column in self.columns for name in column.feature_names) or None
@@ -89,3 +95,9 @@ class Schema(BaseModel):
         if any(values is not None and len(values) != self.n_classes for values in per_class):
             raise ValueError(f"class numbers and cuts need one entry for each of {self.n_classes} classes")
         return self
+
+
+def check_schema(schema: object) -> None:
+    """Refuse a model, a data set or anything else in place of its schema."""
+    if not isinstance(schema, Schema):
+        raise InputError(f"A {type(schema).__name__} is not a schema. Give model.schema.")

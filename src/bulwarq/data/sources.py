@@ -64,11 +64,11 @@ def _is_frame(source: Source) -> bool:
 
 
 def _with_labels(frame: Any, labels: Any) -> Any:
-    if "label" in frame.columns or len(labels) != len(frame):
+    if "label" in frame.columns or np.shape(labels) not in ((len(frame),), (len(frame), 1)):
         raise InputError(
             f"(x, y) needs one label for each of {len(frame):,} rows, and no column 'label' in x."
         )
-    return frame.assign(label=np.asarray(labels))
+    return frame.assign(label=np.asarray(labels).ravel())
 
 
 def _open_name(name: str) -> Samples:

@@ -14,10 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bulwarq.data.hashing import HashedRows, Words
+from bulwarq.data.samples import Mask
 from bulwarq.data.schema import Split
 from bulwarq.errors import InputError
-
-Mask = NDArray[np.bool_]
 
 _TEST_SHARE = 0.2
 _SAME = 32  # differing bits of a fingerprint; unrelated files have 64 +- 5.7

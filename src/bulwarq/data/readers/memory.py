@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sized
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ import torch
 from numpy.typing import NDArray
 
 from bulwarq.data.limits import check_shape
-from bulwarq.data.readers.parts import from_named_arrays
+from bulwarq.data.names import check_same_columns
+from bulwarq.data.readers.parts import from_named_arrays, role_of
 from bulwarq.data.samples import Samples
 from bulwarq.errors import InputError
 
@@ -29,6 +31,10 @@ def from_memory(source: object) -> Samples:
             f"Cannot read data from a {type(source).__name__}. Give a path, a name, a DataFrame, "
             "a pair of arrays (x, y) or a torch Dataset."
         )
+    for first, second in pairwise(
+        values for name, values in source.items() if role_of(str(name)) == "inputs"
+    ):
+        check_same_columns(first, second)
     arrays = {str(name): _array(values, str(name)) for name, values in source.items()}
     return from_named_arrays(arrays, "the arrays")
 

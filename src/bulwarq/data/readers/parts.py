@@ -29,6 +29,11 @@ def part_of(name: str) -> str | None:
     return _meaning(name, _PARTS)
 
 
+def role_of(name: str) -> str | None:
+    """Return "inputs" or "labels" if a word of `name` says so."""
+    return None if "names" in name.lower() else _meaning(name, _ROLES)
+
+
 def from_named_arrays(arrays: Arrays, what: str) -> Samples:
     """Join arrays named like x_train, train-labels-idx1-ubyte or images."""
     used = _roles(arrays, what)
@@ -70,7 +75,7 @@ def _roles(arrays: Arrays, what: str) -> dict[tuple[str | None, str], str]:
         return {(None, "inputs"): "arr_0", (None, "labels"): "arr_1"}
     used: dict[tuple[str | None, str], str] = {}
     for name in arrays:
-        role = None if "names" in name.lower() else _meaning(name, _ROLES)
+        role = role_of(name)
         if role and (other := used.setdefault((part_of(name), role), name)) != name:
             raise InputError(f"{listed([other, name])} in {what} could both be the {role}. Remove one.")
     return used

@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 
 from bulwarq.data.labels import NONE, natural_order, recoded
 from bulwarq.data.names import folded, listed, quoted, tidy
+from bulwarq.data.samples import Mask
 from bulwarq.data.tables import notation
 from bulwarq.data.tables.table import Chunk, Table
 from bulwarq.errors import InputError
 
-Mask = NDArray[np.bool_]
+_TEXT = pa.string(), pa.large_string()
 
 
 @dataclass(frozen=True)
@@ -33,32 +34,48 @@ class Cells:
         return self.table.header[self.place]
 
     @cached_property
-    def text(self) -> pa.Array:
-        """Each cell without its padding, or null if it is empty."""
-        column = self.chunk.columns[self.place]
-        try:
-            text = pc.utf8_trim_whitespace(pc.cast(column, pa.large_string()))
-        except pa.ArrowException as error:
-            raise InputError(
-                f"Column {quoted(self.name)} holds {column.type}, not numbers or text. Pass it to --ignore."
-            ) from error
-        text = pc.if_else(pc.is_in(text, pa.array(notation.EMPTY, text.type)), None, text)
-        return text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text
+    def coded(self) -> tuple[NDArray[np.int32], pa.Array]:
+        """Each cell's index into the column's distinct texts, or NONE if it is empty, and those texts."""
+        pieces = []
+        for piece in self.chunk.pieces(self.place):
+            try:
+                pieces.append(pc.cast(piece, pa.large_string()).dictionary_encode())
+            except pa.ArrowException as error:
+                raise InputError(
+                    f"Column {quoted(self.name)} holds {piece.type}, not numbers or text. "
+                    "Pass it to --ignore."
+                ) from error
+        written = pa.concat_arrays(pieces)
+        text = pc.utf8_trim_whitespace(written.dictionary)
+        meant = pc.if_else(
+            pc.is_in(text, pa.array(notation.EMPTY, text.type)), None, text
+        ).dictionary_encode()
+        return _array(meant.indices.take(written.indices).fill_null(NONE)), meant.dictionary
 
     @cached_property
     def parsed(self) -> tuple[NDArray[np.float64], Mask]:
         """Each cell's number or NaN, and a mask of those that hold something else."""
-        column = self.chunk.columns[self.place]
-        if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
-            values = _array(pc.cast(column, pa.float64(), safe=False))
-            return np.where(np.isnan(values), np.nan, values), np.zeros(len(values), bool)  # a quiet NaN
-        filled, decimal = _array(self.text.is_valid()), self.table.decimal
-        values = _parse(self.text, decimal)
-        if (unread := np.isnan(values) & filled).any() and self.matching("^[-+]?[0-9]*[.,]").any():
-            others = _parse(self.text, notation.other_mark(decimal))  # as when pasted from another program
-            if not np.isnan(others[filled]).any():
-                return others, np.zeros_like(unread)
-        return values, unread
+        if (values := self._plain_numbers()) is not None:
+            return values, np.zeros(len(values), bool)
+        (codes, texts), decimal = self.coded, self.table.decimal
+        values = _parse(texts, decimal)
+        if np.isnan(values).any() and _found(texts, "^[-+]?[0-9]*[.,]").any():
+            others = _parse(texts, notation.other_mark(decimal))  # as when pasted from another program
+            values = values if np.isnan(others).any() else others
+        return np.append(values, np.nan)[codes], np.append(np.isnan(values), False)[codes]
+
+    def _plain_numbers(self) -> NDArray[np.float64] | None:
+        """Read the usual column, of numbers as programs store or write them, without keeping its text."""
+        values, start = np.empty(len(self.chunk.lines)), 0
+        for piece in self.chunk.pieces(self.place):
+            if pa.types.is_integer(piece.type) or pa.types.is_floating(piece.type):
+                part = _array(pc.cast(piece, pa.float64(), safe=False))
+                part[np.isnan(part)] = np.nan  # a quiet NaN
+            elif (plain := _cast(piece, self.table.decimal)) is None or np.isnan(part := plain).any():
+                return None
+            values[start : start + len(part)] = part
+            start += len(part)
+        return values
 
     def numbers(self) -> NDArray[np.float64]:
         """Return the column's numbers, with NaN for an empty cell."""
@@ -69,9 +86,8 @@ class Cells:
 
     def levels(self, notes: list[str] | None = None) -> tuple[NDArray[np.int64], tuple[str, ...]]:
         """Return each cell's index into the column's sorted values, and those values."""
-        encoded = self.text.dictionary_encode()
-        codes = _array(encoded.indices.fill_null(NONE))
-        spelt = [re.sub(r"^(-?\d+)[.,]0{0,2}$", r"\1", tidy(text)) for text in encoded.dictionary.to_pylist()]
+        codes, texts = self.coded
+        spelt = [re.sub(r"^(-?\d+)[.,]0{0,2}$", r"\1", tidy(text)) for text in texts.to_pylist()]
         uses: Counter[str] = Counter()
         for text, count in zip(spelt, np.bincount(codes[codes != NONE]).tolist(), strict=True):
             uses[text] += count
@@ -84,27 +100,30 @@ class Cells:
         order = {text: code for code, text in enumerate(sorted(usual.values(), key=natural_order))}
         return recoded(codes, [order[usual[_sense(text)]] for text in spelt]), tuple(order)
 
-    @cached_property
+    @property
     def n_distinct(self) -> int:
-        return int(pc.count_distinct(self.text).as_py())
+        return len(self.coded[1])
 
     def mostly_distinct(self, few: int) -> bool:
         """Whether no value recurs, or there are more than `few` and over one for every two rows."""
-        n_filled = len(self.text) - int(self.text.null_count)
-        return self.n_distinct > max(few, n_filled / 2) or 2 < self.n_distinct == len(self.text)
+        filled = self.coded[0] != NONE
+        return self.n_distinct > max(few, int(filled.sum()) / 2) or 2 < self.n_distinct == len(filled)
 
     def matching(self, pattern: str) -> Mask:
         """Return a mask of the cells in which `pattern` is found."""
-        return _found(self.text, pattern)
+        codes, texts = self.coded
+        return np.append(_found(texts, pattern), False)[codes]
 
     def refuse(self, wrong: Mask, problem: str) -> None:
         """Raise an error that names the first cell of a mask, if it has any."""
         if not wrong.any():
             return
         row, count = int(wrong.argmax()), int(wrong.sum())
+        codes, texts = self.coded
+        text = "" if codes[row] == NONE else texts[codes[row]].as_py()
         raise InputError(
             f"{self.table.name}, {self.table.unit} {self.chunk.lines[row]}, column {quoted(self.name)}: "
-            f"{quoted(self.text[row].as_py() or '')} {problem}. "
+            f"{quoted(text)} {problem}. "
             f"Correct {'it' if count == 1 else f'all {count:,} such cells'}, "
             "or train without the column (--ignore)."
         )
@@ -115,13 +134,18 @@ def _sense(text: str) -> str:
     return folded(text) if len(text) > 2 else text
 
 
+def _cast(text: pa.Array, decimal: str) -> NDArray[np.float64] | None:
+    """Return the numbers if this is text that Arrow can read unaided."""
+    try:
+        return _array(pc.cast(text, pa.float64())) if decimal == "." and text.type in _TEXT else None
+    except pa.ArrowInvalid:
+        return None
+
+
 def _parse(text: pa.Array, decimal: str) -> NDArray[np.float64]:
-    if decimal == ".":
-        try:
-            return _array(pc.cast(text, pa.float64()))
-        except pa.ArrowInvalid:
-            pass
-    units = pc.extract_regex(text.drop_null(), f"(?P<unit>{notation.UNIT})")
+    if (plain := _cast(text, decimal)) is not None:
+        return plain
+    units = pc.extract_regex(text, f"(?P<unit>{notation.UNIT})")
     if not units.null_count and len(units.field("unit").unique()) == 1:
         text = pc.utf8_trim_whitespace(
             pc.replace_substring_regex(text, notation.UNIT, "", max_replacements=1)

@@ -83,10 +83,8 @@ def _from_columns(
     def chunks() -> Iterator[Chunk]:
         start = 0
         for columns in filter(None, batches):
-            flat = [
-                pa.chunked_array(c).combine_chunks() if isinstance(c, pa.ChunkedArray) else c for c in columns
-            ]
-            yield Chunk(flat, start + np.arange(len(flat[0])))
+            flat = [c.combine_chunks() if isinstance(c, pa.ChunkedArray) else c for c in columns]
+            yield Chunk([flat], start + np.arange(len(flat[0])))
             start += len(flat[0])
 
     notes: list[str] = []

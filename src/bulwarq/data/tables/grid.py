@@ -7,13 +7,12 @@ from itertools import chain, islice
 from typing import TypeVar
 
 import numpy as np
-import pyarrow as pa
 
 from bulwarq.data.limits import check_shape
 from bulwarq.data.names import folded, quoted
 from bulwarq.data.tables.header import find_start
 from bulwarq.data.tables.notation import decimal_mark
-from bulwarq.data.tables.table import Chunk, Table, chunk_rows, column_names
+from bulwarq.data.tables.table import Chunk, PackedText, Table, chunk_rows, column_names
 from bulwarq.errors import InputError
 from bulwarq.text import counted
 
@@ -106,7 +105,7 @@ def _chunks(rows: Iterator[Row], width: int, name: str, unit: str) -> Iterator[C
             flat += cells if len(cells) == width else _fitted((line, cells), width, name, unit)
         if not lines:
             return
-        yield Chunk([pa.array(flat[place::width], pa.string()) for place in range(width)], np.array(lines))
+        yield Chunk([[PackedText.of(flat[place::width]) for place in range(width)]], np.array(lines))
 
 
 def _fitted(row: Row, width: int, name: str, unit: str) -> list[str]:

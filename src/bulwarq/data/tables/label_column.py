@@ -36,8 +36,8 @@ def read_labels(cells: Cells, *, for_training: bool) -> Labels:
     if cells.n_distinct > MAX_CLASSES or (for_training and _is_measurement(cells)):
         others = _candidates(table, cells.chunk, range(len(table.header)))
         raise (LimitError if cells.n_distinct > MAX_CLASSES else InputError)(
-            f"{what} has {cells.n_distinct:,} different values in {len(cells.text):,} rows. Classes must "
-            f"recur, and number at most {MAX_CLASSES:,}. {_advice(table, others)}"
+            f"{what} has {cells.n_distinct:,} different values in {len(cells.chunk.lines):,} rows. "
+            f"Classes must recur, and number at most {MAX_CLASSES:,}. {_advice(table, others)}"
         )
     if not cells.n_distinct:
         raise InputError(f"{what} is empty in every row. Fill it, or name another column with --label.")
@@ -64,7 +64,7 @@ def _classes(cells: Cells) -> Labels:
 
 
 def _has_fractions(cells: Cells) -> bool:
-    return bool((np.nan_to_num(cells.parsed[0]) % 1).any())
+    return bool((np.floor(values := cells.parsed[0]) < values).any())
 
 
 def _is_measurement(cells: Cells) -> bool:

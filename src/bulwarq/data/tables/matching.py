@@ -44,10 +44,8 @@ def unlabelled(table: Table, schema: Schema, label: Key | None, ignore: Keys) ->
         yield _samples(table, chunk, schema, found)
 
 
-def column_names(schema: Schema) -> tuple[str, ...]:
-    """Return the names of the columns that a model reads."""
-    names = tuple(column.name for column in schema.columns) or schema.feature_names
-    return names or tuple(map(unnamed, range(schema.n_features)))
+def _wanted(schema: Schema) -> tuple[str, ...]:
+    return schema.column_names or tuple(map(unnamed, range(schema.n_features)))
 
 
 def _finder(table: Table) -> Callable[[str], int | None]:
@@ -69,7 +67,7 @@ def _by_name(table: Table, schema: Schema, ignore: Keys) -> list[int] | None:
     """Return where the model's columns are, or None if the table or the model has no names for them."""
     if not table.named:
         return None
-    names, find = column_names(schema), _finder(table)
+    names, find = _wanted(schema), _finder(table)
     found = [place for name in names if (place := find(name)) is not None]
     if len(set(found)) == len(names):
         if clash := [str(key) for key in as_keys(ignore) if find(str(key)) in found]:
@@ -87,7 +85,7 @@ def _by_position(
     table: Table, schema: Schema, kept: list[int], target: int | None, *, needs_label: bool
 ) -> tuple[list[int], int | None]:
     """Take the columns to be the training file's, with or without its label and its unused ones."""
-    names, kept = column_names(schema), [place for place in kept if place != target]
+    names, kept = _wanted(schema), [place for place in kept if place != target]
     used = {*names, schema.label}
     full = [list(schema.header), [name for name in schema.header if name in used]]
     bare = [[name for name in schema.header if name != schema.label], list(names)]
@@ -121,7 +119,7 @@ def _note_unused(table: Table, schema: Schema, used: Collection[int]) -> None:
 
 
 def _samples(table: Table, chunk: Chunk, schema: Schema, found: Sequence[int]) -> Samples:
-    names, levels = column_names(schema), {}
+    names, levels = _wanted(schema), {}
     x = np.empty((len(found), len(chunk.lines)), np.float32)
     for index, place in enumerate(found):
         cells = Cells(table, chunk, place)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from bulwarq.data.labels import NONE, Labels
 from bulwarq.data.limits import MAX_CATEGORIES
 from bulwarq.data.names import Key, Keys, folded, listed, places, quoted
-from bulwarq.data.samples import Samples
+from bulwarq.data.samples import Mask, Samples
 from bulwarq.data.tables.cells import Cells
 from bulwarq.data.tables.label_column import find_label, read_labels
 from bulwarq.data.tables.table import Table, unnamed
@@ -40,7 +40,6 @@ def select(table: Table, label: Key | None, ignore: Keys) -> Samples:
             names.append(cells.name)
             if categories:
                 levels[cells.name] = categories
-        chunk.release(cells.place)
     if not names:
         raise InputError(
             " ".join([f"{table.name} has no column to train on besides its label.", *table.notes])
@@ -76,15 +75,17 @@ def _feature(cells: Cells, labels: Labels) -> tuple[NDArray[np.float64], tuple[s
         codes, categories = cells.levels(notes)
         values = np.where(codes == NONE, np.nan, codes)
     filled = ~np.isnan(values)
-    likeness, one_to_one = _likeness(values[filled], labels.codes[filled])
-    serial = not categories and _looks_serial(values[filled], cells.name)
+    present = values if filled.all() else values[filled]
+    likeness, one_to_one = _likeness(values, labels.codes, filled & (labels.codes != NONE))
+    whole = not categories and (np.floor(present) == present).all()
+    serial = whole and _looks_serial(present, cells.name)
     if not filled.any():
         reason = "it is empty"
     elif likeness > _COPY and one_to_one:
         reason = "it is the label under other names" + (
             f", in {likeness:.1%} of rows" if likeness < 1 else ""
         )
-    elif not categories and _numbers_rows(values[filled], cells.name):
+    elif whole and _numbers_rows(present, cells.name):
         reason = "it only numbers the rows"
     elif serial and cells.name == unnamed(cells.place):
         reason = "it looks like an identifier. To train on it, give it a name in a header"
@@ -115,12 +116,13 @@ def _holds_numbers(cells: Cells) -> bool:
     return bool(n_numbers > n_text and (10 * n_text < n_numbers or uses[uses > 0].min() < 2))
 
 
-def _likeness(values: NDArray[np.float64], codes: NDArray[np.int64]) -> tuple[float, bool]:
+def _likeness(values: NDArray[np.float64], codes: NDArray[np.int64], rows: Mask) -> tuple[float, bool]:
     """Return the share of rows that have their class's usual value, and whether no classes share one.
 
     The share is 0 for a column with many values, or with the same usual value in every class.
     """
-    values, codes = values[codes != NONE], codes[codes != NONE]
+    if not rows.all():
+        values, codes = values[rows], codes[rows]
     distinct, n_classes = np.unique(values), codes.max(initial=0) + 1
     if not 1 < len(distinct) <= 2 * n_classes or len(distinct) == len(values):
         return 0, False
@@ -132,7 +134,7 @@ def _likeness(values: NDArray[np.float64], codes: NDArray[np.int64]) -> tuple[fl
 
 def _numbers_rows(values: NDArray[np.float64], name: str) -> bool:
     """Whether whole numbers never repeat and leave few gaps, or mostly differ and are named as an ID."""
-    if len(values) < 5 or (values % 1).any():
+    if len(values) < 5:
         return False
     distinct = np.unique(values)
     gapless = len(distinct) == len(values) and np.ptp(distinct) < 1.1 * len(values)
@@ -141,7 +143,7 @@ def _numbers_rows(values: NDArray[np.float64], name: str) -> bool:
 
 def _looks_serial(values: NDArray[np.float64], name: str) -> bool:
     """Whether whole numbers seldom repeat and mostly rise. A file sorted by a measurement does that too."""
-    if len(values) < 10 or (values % 1).any():
+    if len(values) < 10:
         return False
     steps = np.diff(values)
     steady = max((steps >= 0).mean(), (steps <= 0).mean()) > 0.75

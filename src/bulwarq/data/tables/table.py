@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from bulwarq.data.limits import check_shape
@@ -13,20 +15,39 @@ from bulwarq.data.names import quoted, tidy
 from bulwarq.errors import InputError
 
 _CHUNK_ROWS, _CHUNK_CELLS = 2**13, 2**19
+_CODEC = pa.Codec("zstd")
+
+
+class PackedText(NamedTuple):
+    """Cells, compressed. What a column means is known only at its last row, so all its text must wait."""
+
+    content: bytes
+    size: int
+
+    @classmethod
+    def of(cls, cells: list[str]) -> Self:
+        joined = "\0".join(cells).encode()  # neither a text file that we accept nor a sheet can hold a zero
+        return cls(_CODEC.compress(joined, asbytes=True), len(joined))
+
+
+def _unpacked(texts: Sequence[PackedText]) -> pa.Array:
+    joined = b"\0".join(_CODEC.decompress(*text, asbytes=True) for text in texts)
+    return pc.split_pattern(pa.array([joined], pa.large_string()), "\0").values
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """Consecutive rows, column by column."""
+    """Consecutive rows, as blocks that each hold a piece of every column."""
 
-    columns: list[pa.Array]
+    blocks: list[Sequence[pa.Array | PackedText]]
     lines: NDArray[np.int64]  # where the user will find each row
 
-    def release(self, place: int) -> None:
-        """Give back the memory of a column that has been read, which Arrow would otherwise keep."""
-        n_bytes, self.columns[place] = self.columns[place].nbytes, None
-        if n_bytes > 2**20:
-            pa.default_memory_pool().release_unused()
+    def pieces(self, place: int) -> Iterator[pa.Array]:
+        """Yield a column in pieces that are worth a call each, however short a wide table's blocks are."""
+        step = max(1, _CHUNK_ROWS * len(self.blocks) // max(len(self.lines), 1))
+        for start in range(0, len(self.blocks), step):
+            parts = [block[place] for block in self.blocks[start : start + step]]
+            yield _unpacked(parts) if isinstance(parts[0], PackedText) else pa.concat_arrays(parts)
 
 
 @dataclass(frozen=True)
@@ -50,8 +71,8 @@ class Table:
             check_shape((n_rows, len(self.header)), self.name)
         if not n_rows:
             raise InputError(f"{self.name} has a header but no rows.")
-        columns = [pa.chunked_array(pieces) for pieces in zip(*(c.columns for c in chunks), strict=True)]
-        return Chunk(columns, np.concatenate([chunk.lines for chunk in chunks]))
+        blocks = [block for chunk in chunks for block in chunk.blocks]
+        return Chunk(blocks, np.concatenate([chunk.lines for chunk in chunks]))
 
 
 def chunk_rows(width: int) -> int:
