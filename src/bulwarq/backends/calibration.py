@@ -11,6 +11,15 @@ _DEAD = 0.5  # an error rate from which a gate or a reading is no better than a 
 _PULSES = 2  # a general one-qubit gate is two SX pulses between virtual Z turns
 
 
+def check_layout(layout: Sequence[int], target: Any, name: str) -> None:
+    """Refuse physical qubits that repeat, or that the machine lacks."""
+    size = target.num_qubits or max(layout) + 1
+    if len(set(layout)) < len(layout) or max(layout) >= size:
+        raise InputError(
+            f"layout is {layout}, but must list different qubits of {name}, from 0 to {size - 1}."
+        )
+
+
 def check_alive(compiled: Any, target: Any, name: str) -> None:
     """Refuse a transpiled circuit that touches a dead qubit or edge, whose output would be noise."""
     used = {(i.name, tuple(compiled.find_bit(q).index for q in i.qubits)) for i in compiled.data}

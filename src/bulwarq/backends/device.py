@@ -10,6 +10,7 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
+from bulwarq.arguments import as_path
 from bulwarq.backends.base import Shots, check_inputs, real_if_given_real
 from bulwarq.backends.gradients import Estimator, MethodName, method_named, untie
 from bulwarq.backends.jobs import Cost, Job, Service
@@ -18,14 +19,19 @@ from bulwarq.backends.preparation import preparation_angles, with_preparation
 from bulwarq.circuits import Circuit, check_observables
 from bulwarq.errors import BackendError, BulwarqError, InputError, LimitError
 from bulwarq.files import PathLike
-from bulwarq.settings import Settings, validated
+from bulwarq.settings import Seed, Settings, validated
 from bulwarq.tensors import ArrayLike
 
 
 class _DeviceSettings(Settings):
     shots: Shots | None
     budget: PositiveInt | None
-    seed: NonNegativeInt
+    seed: Seed
+
+
+class _Request(Settings):
+    n_rows: NonNegativeInt
+    wrt: tuple[NonNegativeInt, ...] | None
 
 
 class Device:
@@ -49,6 +55,7 @@ class Device:
                 f"{self.device} is a remote machine, where shots cost money. Give it shots= and budget=, the "
                 "most shots that it may use in all (--shots and --budget on the command line)."
             )
+        folder = None if journal is None else as_path(journal, "journal")
         self.spent = Cost()
         self._service = service
         self._estimator = Estimator(self._measure, method_named(gradient), np.random.default_rng(self.seed))
@@ -56,7 +63,7 @@ class Device:
         if self.provider is not None:
             from bulwarq.backends.journal import Journal  # its libraries would slow every start
 
-            self._journal = Journal(journal, service)
+            self._journal = Journal(folder, service)
         self._lock = threading.Lock()
         self._repeats: Counter[str] = Counter()
         self._first_repeat = 0
@@ -91,6 +98,11 @@ class Device:
         self, circuit: Circuit, n_rows: int, observables: Sequence[str], *, wrt: Sequence[int] | None = ()
     ) -> Cost:
         """Count what the values and the gradient for `wrt` (None: every slot) take. Nothing is sent."""
+        if not isinstance(circuit, Circuit):
+            raise InputError(f"circuit is a {type(circuit).__name__}. Give a Circuit, such as model.circuit.")
+        request = validated(_Request, n_rows=n_rows, wrt=wrt)
+        n_rows, wrt = request.n_rows, request.wrt
+        check_inputs(circuit, torch.empty(0, circuit.n_slots), wrt=wrt)
         n_groups = len(groups_of(check_observables(observables, circuit.n_qubits)))
         batches = n_rows, n_rows * self._estimator.count_points(untie(circuit), wrt)
         n_jobs = sum(-(-rows // self._rows_per_job(n_groups)) for rows in batches)

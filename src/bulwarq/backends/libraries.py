@@ -1,9 +1,9 @@
 """Backends that run through Qiskit and PennyLane. Each loads its library when it is made."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from bulwarq.backends.base import Shots
 from bulwarq.backends.device import Device
@@ -14,9 +14,13 @@ from bulwarq.settings import Settings, validated
 DEFAULT_SHOTS = 1024
 
 
-class _QiskitSettings(Settings):
+class _Named(Settings):
+    provider: Annotated[str, Field(min_length=1)] | None
+
+
+class _QiskitSettings(_Named):
     shots: Shots
-    layout: tuple[NonNegativeInt, ...] | None
+    layout: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] | None
     timeout: PositiveFloat | None
 
 
@@ -44,8 +48,8 @@ class Qiskit(Device):
     ) -> None:
         from bulwarq.backends.qiskit_service import QiskitService
 
-        given = validated(_QiskitSettings, shots=shots, layout=layout, timeout=timeout)
-        service = QiskitService(backend, given.shots, given.layout, given.timeout, provider)
+        given = validated(_QiskitSettings, shots=shots, layout=layout, timeout=timeout, provider=provider)
+        service = QiskitService(backend, given.shots, given.layout, given.timeout, given.provider)
         super().__init__(service, shots=shots, budget=budget, gradient=gradient, seed=seed, journal=journal)
 
 
@@ -69,6 +73,6 @@ class PennyLane(Device):
     ) -> None:
         from bulwarq.backends.pennylane_service import PennyLaneService
 
-        service = PennyLaneService(device, provider)
+        service = PennyLaneService(device, validated(_Named, provider=provider).provider)
         shots = getattr(device.shots, "total_shots", device.shots) if shots is None else shots
         super().__init__(service, shots=shots, budget=budget, gradient=gradient, seed=seed, journal=journal)

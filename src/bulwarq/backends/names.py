@@ -18,6 +18,8 @@ def by_name(name: str, *, shots: int | None = None, budget: int | None = None, s
     "noisy:MACHINE" is our simulator with that machine's median calibration. An IBM machine is reached
     through the account that qiskit-ibm-runtime has saved.
     """
+    if not isinstance(name, str):
+        raise InputError(f"A backend's name is text, not {name!r:.60}. Choose {_NAMES}.")
     kind, _, rest = name.partition(":")
     if name in ("simulator", "cuda-kernel"):
         return Simulator(shots=shots, seed=seed, engine=None if name == "simulator" else "cuda")

@@ -7,24 +7,30 @@ from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, PositiveFloat
+from pydantic import Field, NonNegativeInt, PositiveFloat
 
+from bulwarq.arguments import given
 from bulwarq.backends.calibration import noise_rates
 from bulwarq.errors import InputError
 from bulwarq.settings import Settings, validated
 
 _Probability = Annotated[float, Field(ge=0, le=1)]
+_PerQubit = Annotated[tuple[_Probability, ...], Field(min_length=1)]
 Rate = float | Sequence[float]
 
 
 class _Rates(Settings):
-    depolarizing: tuple[_Probability, ...]
-    amplitude_damping: tuple[_Probability, ...]
-    phase_damping: tuple[_Probability, ...]
-    readout: tuple[_Probability, ...]
-    readout_1_as_0: tuple[_Probability, ...] = ()
+    depolarizing: _PerQubit
+    amplitude_damping: _PerQubit
+    phase_damping: _PerQubit
+    readout: _PerQubit
+    readout_1_as_0: _PerQubit = ()
     two_qubit_depolarizing: _Probability | None = None
     two_qubit_duration: PositiveFloat
+
+
+class _Chosen(Settings):
+    qubits: tuple[NonNegativeInt, ...] | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,18 +52,18 @@ class Noise:
     two_qubit_duration: float = 1.0
 
     def __post_init__(self) -> None:
-        given = {name: value for name, value in vars(self).items() if value is not None}
-        rates = [name for name in given if not name.startswith("two_qubit")]
-        listed = {name: np.atleast_1d(np.array(given[name], object)).tolist() for name in rates}
-        checked = validated(_Rates, **given | listed)
-        for name in given:
+        stated = given(**vars(self))
+        rates = [name for name in stated if not name.startswith("two_qubit")]
+        listed = {name: np.atleast_1d(np.array(stated[name], object)).tolist() for name in rates}
+        checked = validated(_Rates, **stated | listed)
+        for name in stated:
             value = getattr(checked, name)
-            object.__setattr__(self, name, value[0] if name in rates and not np.ndim(given[name]) else value)
+            object.__setattr__(self, name, value[0] if name in rates and not np.ndim(stated[name]) else value)
 
     @classmethod
     def from_qiskit(cls, backend: Any, qubits: Sequence[int] | None = None) -> "Noise":
         """Read a Qiskit backend's calibration: for physical `qubits` in order, or else its medians."""
-        return cls(**noise_rates(backend, qubits))
+        return cls(**noise_rates(backend, validated(_Chosen, qubits=qubits).qubits))
 
     def __bool__(self) -> bool:
         return any(np.any(value) for name, value in vars(self).items() if name != "two_qubit_duration")

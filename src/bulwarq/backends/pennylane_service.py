@@ -8,8 +8,8 @@ import numpy as np
 from bulwarq.backends.jobs import Job, check_reply
 from bulwarq.backends.measurement import Group, Values, in_given_order, turned_to_z
 from bulwarq.circuits import GATES, Circuit, op
-from bulwarq.convert.to_pennylane import pennylane_observable, pennylane_operations
-from bulwarq.errors import InputError, LimitError
+from bulwarq.convert.to_pennylane import check_device, pennylane_observable, pennylane_operations
+from bulwarq.errors import LimitError
 from bulwarq.extras import needs_extra
 
 with needs_extra("pennylane"):
@@ -34,10 +34,7 @@ class PennyLaneService:
     max_executions = 2_000_000
 
     def __init__(self, device: Any, provider: str | None) -> None:
-        if not isinstance(device, qml.devices.Device | qml.devices.LegacyDevice):
-            raise InputError(
-                f'PennyLane takes a device, such as qml.device("default.qubit"), not {device!r:.60}.'
-            )
+        check_device(device)
         self._device, kind = device, str(getattr(device, "short_name", device.name)).lower()
         family = kind.split(".")[0]
         self.provider = provider or (None if kind.startswith(_LOCAL) else _PROVIDERS.get(family, family))

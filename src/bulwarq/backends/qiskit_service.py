@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bulwarq.backends.calibration import check_alive
+from bulwarq.backends.calibration import check_alive, check_layout
 from bulwarq.backends.jobs import Job, JobFailedError, StillQueuedError, check_reply
 from bulwarq.backends.measurement import Group, Values, in_given_order, turned_to_z
 from bulwarq.circuits import Circuit
@@ -58,6 +58,8 @@ class QiskitService:
             raise InputError(f"Qiskit takes a BackendV2, such as FakeBrisbane(), not {backend!r:.60}.")
         self._backend, self._target, self._timeout = backend, backend.target, timeout
         self._layout = None if layout is None else list(layout)
+        if self._layout is not None:
+            check_layout(self._layout, self._target, backend.name)
         local, self.reattaches = isinstance(backend, _LOCAL), isinstance(backend, IBMBackend)
         library = type(backend).__module__.split(".")[0].removeprefix("qiskit_").split("_")[0]
         self.provider = provider or (None if local else "ibm" if self.reattaches else library)
@@ -126,9 +128,10 @@ class QiskitService:
         if circuit.n_qubits > (size := self._target.num_qubits or circuit.n_qubits):
             raise LimitError(f"The circuit has {circuit.n_qubits} qubits, but {self.name} has {size}.")
         layout = self._layout
-        if layout is not None and not len(layout) == len(set(layout) & set(range(size))) == circuit.n_qubits:
+        if layout is not None and len(layout) != circuit.n_qubits:
             raise InputError(
-                f"layout is {layout}, but must list {circuit.n_qubits} different qubits from 0 to {size - 1}."
+                f"The circuit has {circuit.n_qubits} qubits, but this backend's layout is {layout}. "
+                "Make it with a physical qubit for each."
             )
         logical, parameters = parameterised_circuit(turned_to_z(circuit, group.basis))
         # Aer 0.18 under Qiskit 2.6 silently binds a controlled rotation's parameter to zero.

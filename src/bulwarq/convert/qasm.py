@@ -1,8 +1,8 @@
 """OpenQASM 2 and 3 files, parsed and written by Qiskit."""
 
 import re
-from pathlib import Path
 
+from bulwarq.arguments import as_path
 from bulwarq.convert.from_qiskit import MOST_QUBITS
 from bulwarq.errors import FileError, LimitError
 from bulwarq.extras import needs_extra
@@ -20,8 +20,9 @@ _DEFINED = re.compile(r"\b(?:gate|opaque)\s+(\w+)")
 
 def read_qasm(path: PathLike) -> QuantumCircuit:
     """Parse a file of either version."""
+    path = as_path(path)
     try:
-        text = Path(path).read_text("utf-8-sig")
+        text = path.read_text("utf-8-sig")
     except OSError as error:
         raise FileError(
             f"Cannot read {str(path)!r:.200}: {error.strerror}. Give an OpenQASM file's path."
@@ -43,7 +44,7 @@ def read_qasm(path: PathLike) -> QuantumCircuit:
         added = [
             gate for gate in qasm2.LEGACY_CUSTOM_INSTRUCTIONS if gate.builtin and gate.name not in defined
         ]
-        return qasm2.loads(text, include_path=[Path(path).parent], custom_instructions=added)
+        return qasm2.loads(text, include_path=[path.parent], custom_instructions=added)
     except Exception as error:  # the parsers let IndexError, ZeroDivisionError and others through
         raise FileError(f"Cannot read {path} as OpenQASM {version}: {_reason(error)}") from error
 

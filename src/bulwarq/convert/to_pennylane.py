@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from bulwarq.circuits import Circuit, Slot
+from bulwarq.errors import InputError
 from bulwarq.extras import needs_extra
 
 with needs_extra("pennylane"):
@@ -38,6 +39,14 @@ PENNYLANE_NAMES = {
     "RYY": "IsingYY",
     "RZZ": "IsingZZ",
 }
+
+
+def check_device(device: Any) -> None:
+    """Refuse a name, or anything else in place of a device."""
+    if not isinstance(device, qml.devices.Device | qml.devices.LegacyDevice):
+        raise InputError(
+            f'PennyLane takes a device, such as qml.device("default.qubit"), not {device!r:.60}.'
+        )
 
 
 def pennylane_operations(circuit: Circuit, angles: Any, wires: Sequence[Hashable] | None = None) -> list[Any]:
