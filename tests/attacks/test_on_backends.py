@@ -42,7 +42,8 @@ def test_bad_input_is_refused_before_a_shot_is_spent(iris, remote, change):
 
 
 def test_wrapping_a_sealed_model_does_not_let_an_attack_reach_the_provider(iris, remote):
-    wrapped = nn.Sequential(nn.Flatten(), bq.train_split(iris, "sealed").on(remote, bq.Simulator()))
+    pair = bq.train_split(bq.load_data("iris", stratify=False))
+    wrapped = nn.Sequential(nn.Flatten(), pair.on(remote, bq.Simulator()))
     with pytest.raises(bq.BulwarqError, match="depend on the labels"):
         bq.attacks.Noise(samples=2)(wrapped, iris.x_test[:2], iris.y_test[:2], THREAT)
     assert remote.spent.shots == 0

@@ -214,7 +214,7 @@ def test_new_backends_resume_a_run_in_which_one_of_two_failed(cloud):
 
 
 def test_repeating_a_pairs_failed_call_pays_only_for_the_share_that_failed(cloud):
-    iris, working, short = bq.load_data("iris"), client(cloud), client(Cloud(), budget=1)
+    iris, working, short = bq.load_data("iris", stratify=False), client(cloud), client(Cloud(), budget=1)
     pair = bq.train_split(iris, n_qubits=2, n_layers=1).on(working, short)
     with pytest.raises(LimitError):
         pair.expectations(iris.x_test)

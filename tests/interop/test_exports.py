@@ -14,6 +14,7 @@ from bulwarq.convert.to_qiskit import QISKIT_NAMES
 from bulwarq.errors import InputError, UnsupportedError
 from tests.interop.states import assert_equal_up_to_phase
 from tests.interop.tutorial import value_and_gradients
+from tests.small_data import blobs
 
 
 def unitary(circuit, angles):
@@ -116,3 +117,29 @@ def test_bad_arguments(data):
         bq.to_qiskit(bq.models.reuploading(data), data.x_test)
     with pytest.raises(InputError, match="only 1 wires"):
         bq.to_pennylane(Circuit(2, []), qml.device("default.qubit", wires=1))
+
+
+def test_a_calibration_stays_with_its_backend():
+    data = blobs()
+    model = bq.models.hybrid(data, n_qubits=2, n_layers=2)
+    view = model.on(bq.Simulator(noise=bq.Noise(depolarizing=0.05))).calibrate(data)
+    assert_close(bq.to_pennylane(view)(data.x_test), model(data.x_test), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (
+            lambda model: bq.to_pennylane(model)(torch.zeros(5, 2)),
+            "takes a batch",
+        ),  # as many numbers as 2 rows
+        (lambda model: bq.to_pennylane(model, "default.qubit"), "takes a device"),
+        (lambda model: bq.to_qiskit(model, torch.ones(5) * 1j), "real numbers"),
+        (lambda model: bq.from_qiskit(bq.to_qiskit(model, [0.0] * 5), class_names="abc"), "class_names"),
+        (lambda _: bq.from_qasm(3), "must be a path"),
+        (lambda _: qml.device("bulwarq.qubit", seed="a"), "seed is 'a'"),
+    ],
+)
+def test_wrong_arguments_are_refused(call, message):
+    with pytest.raises(InputError, match=message):
+        call(bq.models.reuploading(blobs(), n_layers=1))

@@ -1,5 +1,6 @@
 import copy
 import threading
+from contextlib import nullcontext
 
 import numpy as np
 import pennylane as qml
@@ -89,7 +90,9 @@ def test_values_gradients_structure_and_files(name, tmp_path):
     source, x = make().double(), torch.rand(7, 3, dtype=torch.float64)
     model = bq.from_pennylane(source, x[:2])
     assert source.training
-    assert (model.encoding, model.is_affine) == (encoding, affine)
+    assert model.encoding == encoding
+    with nullcontext() if affine else pytest.raises(UnsupportedError):
+        bq.certify(model, x[:1], [0], bq.Linf(1e-3), budget=0)
     wanted = value_and_gradients(source.eval(), x, list(source.parameters()))
     assert_close(value_and_gradients(model, x, list(model.parameters())), wanted, rtol=0, atol=1e-10)
     assert model(x[:0]).shape == (0, wanted[0].shape[1])

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bulwarq as bq
-from bulwarq.errors import InputError
+from bulwarq.errors import InputError, LimitError
 from bulwarq.models.base import class_probabilities
 from tests.small_data import accuracy, blobs
 
@@ -151,3 +151,30 @@ def test_a_view_shares_the_weights_but_not_the_backend():
 def test_a_name_in_place_of_the_data_is_refused(kind):
     with pytest.raises(InputError, match="data is a str"):
         getattr(bq.models, kind)("iris")
+
+
+@pytest.mark.parametrize("build", [*BUILDERS, bq.models.hybrid, bq.train_split])
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"x_train": IMAGES.x_train[:0], "y_train": IMAGES.y_train[:0]}, "0 training rows"),
+        ({"x_train": IMAGES.x_train.index_fill(0, torch.tensor(3), torch.nan)}, "row 3"),
+        ({"y_train": IMAGES.y_train + 3}, "from 0 to 2"),
+    ],
+)
+def test_nothing_is_fitted_to_unsound_training_rows(build, changes, message):
+    with pytest.raises(InputError, match=message):
+        build(replace(IMAGES, **changes))
+
+
+def test_sizes_beyond_memory_are_refused():
+    with pytest.raises(InputError, match="n_frequencies"):
+        bq.models.fourier(IMAGES, n_frequencies=10**12)
+    with pytest.raises(LimitError, match="32 qubits"):
+        bq.models.amplitude(IMAGES, n_qubits=32, n_layers=1)(IMAGES.x_test)
+
+
+def test_a_model_is_no_backend():
+    model = bq.models.reuploading(blobs())
+    with pytest.raises(InputError, match="not a Bulwarq backend"):
+        model.on(model)

@@ -1,11 +1,13 @@
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
 
 import bulwarq as bq
 from bulwarq.cli.split import split
-from bulwarq.errors import UnsupportedError
+from bulwarq.errors import InputError, UnsupportedError
+from bulwarq.models import kernel_head
 from tests.split.providers import Provider, accuracy
 
 
@@ -47,9 +49,36 @@ def test_a_stratified_split_is_never_sent():
     data, provider = bq.load_data("iris"), Provider(scale=0.5)
     with pytest.raises(UnsupportedError, match="stratify=False"):
         bq.train_split(data, backends=provider)
-    with pytest.raises(UnsupportedError, match="stratify=False"):
-        bq.train_split(data).on(provider).calibrate(data)
+    view = bq.train_split(bq.load_data("iris", stratify=False)).on(provider)
+    for send in view.calibrate, view.fit, view.shares[0].calibrate:
+        with pytest.raises(UnsupportedError, match="stratify=False"):
+            send(data)
     assert not provider.received
+
+
+def test_nor_is_a_front_that_was_fitted_to_one_at_home(tmp_path):
+    pair = bq.train_split(bq.load_data("iris"))
+    bq.save(pair, tmp_path / "pair.safetensors")
+    for model in pair, pair.shares[1], bq.load(tmp_path / "pair.safetensors"):
+        with pytest.raises(UnsupportedError, match=r"'acme'.*stratify=False"):
+            model.on(Provider())
+
+
+def test_a_head_that_learns_from_a_stratified_split_at_home_can_still_be_hosted():
+    data, provider = bq.load_data("iris", stratify=False), Provider()
+    pair = bq.train_split(data)
+    pair.on(provider)(data.x_test)
+    pair.fit(bq.load_data("iris")).on(provider)(data.x_test)
+    assert provider.received[:2] == provider.received[2:]
+    assert [split.stratified for split in pair.schema.splits] == [False, True]
+
+
+def test_a_lone_share_sorts_its_batch_too(sealed, digits):
+    provider, x = Provider(), digits.x_test
+    share = sealed.on(provider).shares[0]
+    for order in torch.arange(len(x)), digits.y_test.argsort():
+        torch.testing.assert_close(share.expectations(x[order]), sealed.expectations(x)[0][order])
+    assert provider.received[0] == provider.received[1]
 
 
 def test_the_command_line_splits_without_labels(tmp_path):
@@ -95,6 +124,9 @@ LEAKS = {
         view.on(bq.Simulator()).train().on(*view.backends)(data.x_train)
     ),
     "input gradients": lambda view, data: view(data.x_test.clone().requires_grad_()),
+    "a share's input gradients": lambda view, data: view.shares[1].expectations(
+        data.x_test.clone().requires_grad_()
+    ),
     "an attack with no gradients": lambda view, data: bq.attacks.Square()(
         view, data.x_test, data.y_test, bq.Linf(0.1)
     ),
@@ -135,3 +167,17 @@ def test_a_large_training_set_is_used_whole():
     y = ((x - 0.5).norm(dim=1) < 0.49).long()
     data = bq.Dataset.from_arrays(x[:5000], y[:5000], x[5000:], y[5000:])
     assert accuracy(bq.train_split(data), data) > 0.96
+
+
+def test_working_in_blocks_changes_no_logit(sealed, digits, monkeypatch):
+    monkeypatch.setattr(kernel_head, "_WIDTHS", (0.7,))  # the search would see other rows
+    monkeypatch.setattr(kernel_head, "_RIDGES", (0.1,))
+    monkeypatch.setattr(kernel_head, "_sharpness", lambda *_: 1.0)
+    whole = copy.deepcopy(sealed).fit(digits)(digits.x_test)
+    monkeypatch.setattr(kernel_head, "_BLOCK_ROWS", 50)
+    torch.testing.assert_close(copy.deepcopy(sealed).fit(digits)(digits.x_test), whole, atol=1e-3, rtol=0)
+
+
+def test_a_refit_needs_a_row_for_each_centre(sealed, digits):
+    with pytest.raises(InputError, match="20 training rows"):
+        sealed.fit(replace(digits, x_train=digits.x_train[:20], y_train=digits.y_train[:20]))

@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ import safetensors.torch
 import torch
 
 import bulwarq as bq
-from bulwarq.errors import FileError, UnsupportedError
+from bulwarq.errors import FileError, InputError, UnsupportedError
 from bulwarq.storage.rebuilding import CLASSES
 from tests.small_data import blobs
 
@@ -88,7 +89,8 @@ def test_a_newer_file_asks_for_an_upgrade(path):
         (lambda d, t: d["config"].update(n_layers=10**9), "n_layers is 1000000000"),
         (lambda d, t: d["config"].update(n_qubits=10**9), "n_qubits is 1000000000"),
         (lambda d, t: d["inputs"].update(input_shape=[10**6, 10**6], ranges=None), "far larger"),
-        (lambda d, t: d.update(kind="fourier", config={"n_frequencies": 10**11}), "far larger"),
+        (lambda d, t: d.update(kind="fourier", config={"n_frequencies": 10**11}), "n_frequencies is"),
+        (lambda d, t: d.update(kind="fourier", config={"n_frequencies": 2**16}), "far larger"),
         (lambda d, t: d.update(kind="os.system"), "kind is 'os.system'"),
         (lambda d, t: t.pop("bias"), "'bias' is absent"),
         (lambda d, t: t.update(extra=torch.ones(1)), "needs it absent"),
@@ -182,3 +184,28 @@ def test_a_model_that_would_not_load_is_not_saved(path):
         with pytest.raises(UnsupportedError):
             bq.save(model, path)
     assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("path", [3, None, b"model", "a\0b"])
+def test_what_is_no_path_is_refused(path):
+    with pytest.raises(InputError, match="must be a path"):
+        bq.load(path)
+    with pytest.raises(InputError, match="must be a path"):
+        bq.save(BUILDERS["fourier"](), path)
+
+
+def test_a_name_that_is_too_long_is_a_file_error():
+    with pytest.raises(FileError):
+        bq.load("x" * 5000)
+
+
+def test_a_file_knows_the_noise_that_its_model_was_trained_under(tmp_path):
+    trained_on, other = (bq.Simulator(noise=bq.Noise(depolarizing=rate)) for rate in (0.01, 0.02))
+    model = BUILDERS["reuploading"]()
+    bq.train(model.on(trained_on), DATA, epochs=1)
+    bq.save(model, tmp_path / "model")
+    loaded = bq.load(tmp_path / "model")
+    with warnings.catch_warnings(action="error"):
+        loaded.on(trained_on)(DATA.x_test)
+    with pytest.warns(bq.models.UncalibratedWarning):
+        loaded.on(other)(DATA.x_test)

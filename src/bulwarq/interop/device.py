@@ -36,11 +36,13 @@ class BulwarqQubit(qml.devices.Device):  # type: ignore[misc]
         self, wires: Any = None, shots: Any = None, seed: Any = "global", c_dtype: Any = np.complex128
     ) -> None:
         super().__init__(wires=wires, shots=shots)
-        if c_dtype not in _PRECISIONS:
+        if c_dtype not in list(_PRECISIONS):  # by equality, which also takes a numpy.dtype
             raise InputError(f"c_dtype is {c_dtype!r}. Choose numpy.complex128 or numpy.complex64.")
-        self._dtype = _PRECISIONS[c_dtype]
-        # As on PennyLane's own devices, numpy.random.seed reaches a device that has no seed.
-        self._rng = np.random.default_rng(np.random.randint(2**31) if seed == "global" else seed)
+        self._dtype = _PRECISIONS[np.dtype(c_dtype).type]
+        try:  # as on PennyLane's own devices, numpy.random.seed reaches a device that has no seed
+            self._rng = np.random.default_rng(np.random.randint(2**31) if seed == "global" else seed)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"seed is {seed!r:.60}. Give a whole number from 0, or a Generator.") from error
         self._simulator = Simulator()
 
     def supports_derivatives(self, execution_config: Any = None, circuit: Any = None) -> bool:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from bulwarq.backends import Simulator
 from bulwarq.backends.base import check_inputs
 from bulwarq.circuits import Circuit, z_on_each
 from bulwarq.errors import InputError, UnsupportedError
@@ -24,20 +25,18 @@ class PennyLaneModel(nn.Module):
 
     def __init__(self, model: QuantumClassifier, device: Any) -> None:
         super().__init__()
-        self.model = copy.deepcopy(model)
+        self.model = copy.deepcopy(model.on(Simulator()))  # a calibration suits its own backend alone
         self.qnode = _qnode(model.circuit, model.observables, device, self._encode)
 
-    def _like(self) -> Tensor:
-        return next(tensor for tensor in (*self.parameters(), *self.buffers()) if tensor.is_floating_point())
-
     def _encode(self, x: ArrayLike) -> tuple[Tensor, Tensor | None]:
-        rows = as_tensor(x, "x").reshape(-1, self.model.schema.n_features)
-        features = self.model.front(rows.to(self._like()))
+        x, schema = as_tensor(x, "x"), self.model.schema
+        alone = x.shape in (schema.input_shape, (schema.n_features,))  # as a QNode is often called
+        features = self.model.front(self.model.flattened(x[None] if alone else x))
         return self.model.angles(features), self.model.start(features)
 
     def forward(self, x: ArrayLike) -> Tensor:
         measured = torch.stack([value.reshape(-1) for value in self.qnode(x)], -1)
-        return self.model.head(measured.to(self._like()))  # type: ignore[no-any-return]
+        return self.model.head(measured.to(self.model.like))  # type: ignore[no-any-return]
 
 
 def to_pennylane(model: Exportable, device: Any = None) -> Any:
@@ -134,8 +133,10 @@ def _bound(model: Exportable, x: ArrayLike | None) -> tuple[Tensor, Tensor | Non
     """Return the angles and start amplitudes, in one row, for one input or else for an arbitrary one."""
     size = model.n_slots if isinstance(model, Circuit) else model.schema.n_features
     row = torch.full((size,), 0.5) if x is None else as_tensor(x, "x").detach()
-    if row.numel() != size or not row.isfinite().all():
-        raise InputError(f"x has shape {tuple(row.shape)}, but must be one input of {size} finite numbers.")
+    if row.numel() != size or row.is_complex() or not row.isfinite().all():
+        raise InputError(
+            f"x has shape {tuple(row.shape)}, but must be one input of {size} finite real numbers."
+        )
     rows = row.reshape(1, size).cpu().double()
     if isinstance(model, Circuit):
         return rows, None
@@ -159,9 +160,10 @@ def _qnode(
     with needs_extra("pennylane"):
         import pennylane as qml
 
-    from bulwarq.convert.to_pennylane import pennylane_observable, pennylane_operations
+    from bulwarq.convert.to_pennylane import check_device, pennylane_observable, pennylane_operations
 
     device = qml.device("default.qubit", wires=circuit.n_qubits) if device is None else device
+    check_device(device)
     wires = list(device.wires or range(circuit.n_qubits))[: circuit.n_qubits]
     if len(wires) < circuit.n_qubits:
         raise InputError(

@@ -1,8 +1,8 @@
 """What all importers share: record the source on one sample, build the model, and check the two agree."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,7 @@ from bulwarq.errors import BulwarqError, InputError, UnsupportedError
 from bulwarq.interop.compaction import compact
 from bulwarq.interop.probabilities import gives_probability, widened
 from bulwarq.interop.recording import Recorder
+from bulwarq.models.base import evaluating
 from bulwarq.models.imported import Imported
 from bulwarq.settings import validated
 from bulwarq.tensors import ArrayLike, as_tensor, check_finite
@@ -75,8 +76,10 @@ def import_source(
     source: Source, example: ArrayLike | Dataset | None, bounds: Bounds, class_names: Sequence[str] | None
 ) -> Imported:
     """Return the source as a model of ours, or refuse it."""
+    if isinstance(class_names, str) or not isinstance(class_names, Collection | None):
+        raise InputError(f"class_names is {class_names!r:.60}, but must list a name for each class.")
     # Inference mode would hide composite operators from the recorder, and leave weights that cannot train.
-    with torch.inference_mode(False), torch.no_grad(), _evaluating(source.call):
+    with torch.inference_mode(False), torch.no_grad(), evaluating(source.call):
         reading = _choose_reading(source, example)
         sample = reading.rows[0].clone()
         recorder = Recorder(sample, source.weights)
@@ -100,18 +103,6 @@ def import_source(
         with recorder.watching():
             output = widened(output)
         return built(output)
-
-
-@contextmanager
-def _evaluating(module: Any) -> Iterator[None]:
-    modes = {part: part.training for part in module.modules()} if isinstance(module, nn.Module) else {}
-    try:
-        for part in modes:
-            part.training = False
-        yield
-    finally:
-        for part, mode in modes.items():
-            part.training = mode
 
 
 def _choose_reading(source: Source, example: ArrayLike | Dataset | None) -> _Reading:

@@ -66,11 +66,11 @@ def _circuit_source(circuit: QuantumCircuit, inputs: Any, weights: Any, observab
         observables = [on_each[q] for q in circuit.layout.final_index_layout()] if circuit.layout else on_each
     elif isinstance(observables, str | SparsePauliOp) or not isinstance(observables, Iterable):
         observables = [observables]
-    if not len(observables):
+    if not (observables := list(observables)):
         raise InputError(
             "observables is empty. Give one or more, or leave it out to measure Z on each qubit."
         )
-    network = Network(circuit, names, list(observables))
+    network = Network(circuit, names, observables)
     values = {name: torch.tensor(value, dtype=torch.float64) for name, value in pairs}
     recorders: list[Recorder] = []
 

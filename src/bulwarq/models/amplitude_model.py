@@ -1,16 +1,15 @@
 """The amplitude-encoded classifier of Wendlinger, Tscharke and Debus (arXiv:2404.16154)."""
 
-from typing import Annotated
-
 import torch
 import torch.nn.functional as F
-from pydantic import Field, NonNegativeFloat, PositiveFloat
+from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
 from bulwarq.circuits import strongly_entangling, z_on_each
 from bulwarq.data import Dataset, Schema
+from bulwarq.engine.memory import check_memory
 from bulwarq.errors import InputError
-from bulwarq.models.base import Recipe, check_dataset, seeded
+from bulwarq.models.base import Recipe, check_training_rows, seeded
 from bulwarq.models.layers import Scaling, default_qubits, is_table, readout_head
 from bulwarq.models.quantum import Layers, QuantumClassifier, Qubits
 from bulwarq.settings import Settings, validated
@@ -21,7 +20,7 @@ class AmplitudeConfig(Settings):
     n_layers: Layers
     logit_scale: PositiveFloat
     init_scale: NonNegativeFloat
-    padding: Annotated[float, Field(ge=0)]
+    padding: NonNegativeFloat
 
 
 class Amplitude(QuantumClassifier):
@@ -60,6 +59,7 @@ class Amplitude(QuantumClassifier):
         spare = 2**self.circuit.n_qubits - features.shape[1]
         if not spare:
             return features
+        check_memory(self.circuit.n_qubits, len(features), features)
         return F.pad(F.pad(features, (0, 1), value=self.config.padding), (0, spare - 1))
 
     def recipe(self) -> Recipe:
@@ -80,7 +80,7 @@ def amplitude(
     Images whose pixels fill the state are encoded as in the paper. A table gets a spare amplitude, and
     so do images of which one is blank.
     """
-    check_dataset(data)
+    check_training_rows(data)
     n_features, table, front = data.schema.n_features, is_table(data.schema), Scaling(data.schema.n_features)
     front.fit(data)
     blank = (front(data.x_train.flatten(1)) == 0).all(1).nonzero()

@@ -1,6 +1,5 @@
 """What every Bulwarq model is: a torch module from inputs in the user's units to logits."""
 
-import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -17,7 +16,7 @@ from bulwarq.data import Dataset
 from bulwarq.data.schema import Limit, Schema
 from bulwarq.errors import InputError
 from bulwarq.settings import Settings
-from bulwarq.tensors import ArrayLike, as_tensor, check_finite
+from bulwarq.tensors import ArrayLike, as_labels, as_tensor, check_finite
 
 _FEW_ROWS, _MANY_ROWS = 400, 10_000
 
@@ -47,11 +46,13 @@ class Classifier(nn.Module, ABC):
 
     kind: ClassVar[str]  # its name in model files
     Config: ClassVar[type[Settings]]
+    like: Tensor  # empty, in the model's precision and on its device
 
     def __init__(self, schema: Schema, config: Any) -> None:
         super().__init__()
         self._schema = [schema]  # views share it as they share the weights, since it lists the rows seen
         self.config = config
+        self.register_buffer("like", torch.empty(0), persistent=False)
 
     @property
     def schema(self) -> Schema:
@@ -71,20 +72,23 @@ class Classifier(nn.Module, ABC):
 
     def rows(self, x: ArrayLike) -> Tensor:
         """Check a batch and flatten it, in the model's precision and on its device."""
+        rows = self.flattened(x)
+        check_finite(rows, "x")
+        return rows
+
+    def flattened(self, x: ArrayLike) -> Tensor:
+        """Do as `rows` does, but read no value."""
         x, schema = as_tensor(x, "x"), self.schema
-        shapes = schema.input_shape, (schema.n_features,), (1, *schema.input_shape)  # tools add a channel
-        if x.shape[1:] not in shapes:
+        shape = x.shape[1:]
+        # Other tools add a channel to an image.
+        if shape != schema.input_shape and shape not in ((schema.n_features,), (1, *schema.input_shape)):
             raise InputError(
                 f"x has shape {tuple(x.shape)}, but this model takes a batch of shape "
                 f"(rows, {', '.join(map(str, schema.input_shape))})."
             )
         if x.is_complex():
             raise InputError(f"x has type {x.dtype}, but this model takes real numbers.")
-        tensors = itertools.chain(self.parameters(), self.buffers())
-        like = next((tensor for tensor in tensors if tensor.is_floating_point()), x)
-        rows: Tensor = x.reshape(len(x), schema.n_features).to(like)
-        check_finite(rows, "x")
-        return rows
+        return x.flatten(1).to(self.like)  # type: ignore[no-any-return]
 
     def loss(self, x: ArrayLike, y: Tensor) -> Tensor:
         """Return what plain training minimises."""
@@ -97,6 +101,21 @@ class Classifier(nn.Module, ABC):
     def recipe(self) -> Recipe:
         """Return the training settings that suit this model."""
         return Recipe()
+
+    def note_training(self, data: Dataset) -> None:
+        """Remember which rows the model has now seen, or a later audit would take some for held out."""
+        splits = tuple(dict.fromkeys(self.schema.splits + data.schema.splits))
+        self.schema = self.schema.model_copy(update={"splits": splits})
+
+    def check_held_out(self, data: Dataset) -> None:
+        """Refuse another split of a source that the model was trained on."""
+        others = {split.fingerprint for split in self.schema.splits if split not in data.schema.splits}
+        if len(data.x_train) and any(split.fingerprint in others for split in data.schema.splits):
+            raise InputError(
+                f"A model was trained on another split of {data.name}, so some test rows here are its "
+                "training rows. Use the seed and stratify that it was trained with (`bulwarq split` seals a "
+                "model with stratify=False), or rows that no model has seen."
+            )
 
     @property
     def bounds(self) -> tuple[Limit, Limit] | None:
@@ -119,6 +138,15 @@ def check_dataset(data: object) -> None:
         )
 
 
+def check_training_rows(data: Dataset) -> None:
+    """Refuse anything but a data set with rows to fit to. One that was edited has skipped its own checks."""
+    check_dataset(data)
+    if len(data.x_train) < 2:
+        raise InputError(f"The data has {len(data.x_train)} training rows, but this needs two or more.")
+    check_finite(data.x_train, "x_train")
+    as_labels(data.y_train, len(data.x_train), data.schema.n_classes, "y_train")
+
+
 def class_logits(output: Tensor) -> Tensor:
     """Return a module's output as [B, classes]. A single output is class 1's lead over class 0."""
     if output.shape[1:] in ((), (1,)):
@@ -138,9 +166,22 @@ def loss_logits(output: Tensor) -> Tensor:
 
 def _are_probabilities(output: Tensor) -> bool:
     scores = output.detach()
-    if scores.shape[1:] in ((), (1,)) or not len(scores) or scores.min() < 0:
+    if scores.shape[1:] in ((), (1,)) or not scores.numel() or scores.min().item() < 0:
         return False
     return bool(((scores.sum(1) - 1).abs() <= 1e-5).all())
+
+
+@contextmanager
+def evaluating(module: object) -> Iterator[None]:
+    """Put a module in eval mode inside the block, then each part back as it was. Anything else has none."""
+    modes = {part: part.training for part in module.modules()} if isinstance(module, nn.Module) else {}
+    try:
+        for part in modes:
+            part.training = False
+        yield
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
 
 
 @contextmanager

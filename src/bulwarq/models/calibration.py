@@ -15,6 +15,15 @@ class UncalibratedWarning(UserWarning):
     """A model runs on a noisy backend that it was neither trained on nor calibrated to."""
 
 
+def warn_uncalibrated(advice: str) -> None:
+    warnings.warn(
+        "This model is not calibrated to the noisy backend that it runs on, which can cost much of its "
+        f"accuracy. {advice}",
+        UncalibratedWarning,
+        stacklevel=1,
+    )
+
+
 class Calibration(nn.Module):
     """An affine map from what one noisy backend measures to what an exact one would.
 
@@ -47,20 +56,14 @@ class Calibration(nn.Module):
             self.bias.zero_()
             self.fitted_to.fill_(self.running_on)
         if self.missing:
-            warnings.warn(
-                "This model is not calibrated to the noisy backend that it runs on, which can cost much of "
-                "its accuracy. Call .calibrate(data) on the view that .on() returned, or run "
-                "`bulwarq calibrate`.",
-                UncalibratedWarning,
-                stacklevel=1,
-            )
+            warn_uncalibrated("Call .calibrate(data) on the view from .on(), or run `bulwarq calibrate`.")
             return measured
         return measured @ self.weight.to(measured) + self.bias.to(measured)
 
     def on(self, backend: Backend) -> Self:
         """Return a copy for a view, so that calibrating one view leaves the others alone."""
         own = copy.deepcopy(self)
-        own.running_on = _mark(backend) if backend.noisy else None
+        own.running_on = device_mark(backend) if backend.noisy else None
         own._asked_to_train = False
         return own
 
@@ -83,6 +86,6 @@ class Calibration(nn.Module):
         return super().train(mode)
 
 
-def _mark(backend: Backend) -> int:
+def device_mark(backend: Backend) -> int:
     """Return a number that is the same for the same device in any process, and reveals nothing of it."""
     return int.from_bytes(hashlib.sha256(backend.device.encode()).digest()[:7])

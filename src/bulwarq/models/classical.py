@@ -1,21 +1,24 @@
 """The classical baselines of Wendlinger, Tscharke and Debus (arXiv:2404.16154)."""
 
 import math
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from bulwarq.data import Dataset, Schema
 from bulwarq.errors import InputError
-from bulwarq.models.base import Classifier, Recipe, check_dataset, seeded
+from bulwarq.models.base import Classifier, Recipe, check_training_rows, seeded
 from bulwarq.models.layers import Scaling
 from bulwarq.settings import Settings, validated
 
+Width = Annotated[int, Field(gt=0, le=2**16)]
+
 
 class ConvNetConfig(Settings):
-    n_filters: PositiveInt
+    n_filters: Width
     kernel_size: PositiveInt
 
 
@@ -45,7 +48,7 @@ class ConvNet(Classifier):
 
 
 class FourierConfig(Settings):
-    n_frequencies: PositiveInt
+    n_frequencies: Width
 
 
 class Fourier(Classifier):
@@ -70,7 +73,7 @@ class Fourier(Classifier):
 
 def convnet(data: Dataset, *, n_filters: int = 6, kernel_size: int = 5, seed: int = 0) -> ConvNet:
     """Return an untrained ConvNet for `data`. The defaults are the paper's."""
-    check_dataset(data)
+    check_training_rows(data)
     config = validated(ConvNetConfig, n_filters=n_filters, kernel_size=kernel_size)
     with seeded(seed):
         model = ConvNet(data.schema, config)
@@ -80,7 +83,7 @@ def convnet(data: Dataset, *, n_filters: int = 6, kernel_size: int = 5, seed: in
 
 def fourier(data: Dataset, *, n_frequencies: int = 32, seed: int = 0) -> Fourier:
     """Return an untrained Fourier net for `data`. The default is the paper's."""
-    check_dataset(data)
+    check_training_rows(data)
     config = validated(FourierConfig, n_frequencies=n_frequencies)
     with seeded(seed):
         model = Fourier(data.schema, config)

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from bulwarq.backends import Backend, Simulator
 from bulwarq.circuits import Ansatz, Circuit, Slot, ansatz, op
 from bulwarq.data import Dataset, Schema
-from bulwarq.errors import InputError
-from bulwarq.models.base import check_dataset
+from bulwarq.models.base import check_training_rows
 from bulwarq.models.calibration import Calibration
 from bulwarq.models.projection import Projection, evenly_spaced, value_order
 from bulwarq.models.quantum import Layers, QuantumClassifier, Qubits
@@ -48,16 +47,9 @@ class _CalibrationSettings(Settings):
     n_rows: Annotated[int, Field(ge=10)]  # a fit to fewer would add more noise than it removes
 
 
-def check_rows(data: Dataset) -> None:
-    """Refuse anything but a data set with training rows."""
-    check_dataset(data)
-    if len(data.x_train) < 2:
-        raise InputError(f"The data has {len(data.x_train)} training rows, but this needs two or more.")
-
-
 def layout_for(data: Dataset, *, n_components: int | None, **settings: Any) -> EncodedConfig:
     """Check a layout. By default it encodes two features a qubit, or all of them if the data has fewer."""
-    check_rows(data)
+    check_training_rows(data)
     if n_components is None:
         n_qubits = validated(EncodedConfig, n_components=1, **settings).n_qubits
         n_components = min(data.schema.n_features, 2 * n_qubits)
@@ -78,7 +70,7 @@ def angle_encoding(n_qubits: int, n_features: int, rotation: Rotation) -> Circui
 def calibration_rows(data: Dataset, n_rows: int) -> Tensor:
     """Choose training rows by their values alone, so that neither choice nor order tells of labels."""
     n_rows = validated(_CalibrationSettings, n_rows=n_rows).n_rows
-    check_rows(data)
+    check_training_rows(data)
     order = value_order(data.x_train)
     return data.x_train[order[evenly_spaced(len(order), n_rows)]]
 

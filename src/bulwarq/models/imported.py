@@ -32,9 +32,8 @@ class ImportedHead(nn.Module):
 class Imported(QuantumClassifier):
     """The source's own outputs, from a recorded program around one or more circuits.
 
-    `encoding` is read off the program's operations, never off sample points or a file. So is `is_affine`:
-    that all angles and amplitudes are affine in the input, and the outputs in the expectations. With
-    several circuits, `circuit` is the last and `single_circuit` is False.
+    `encoding` is read off the program's operations, never off sample points or a file. With several
+    circuits, `circuit` is the last and `single_circuit` is False.
     """
 
     kind = "imported"
@@ -62,17 +61,13 @@ class Imported(QuantumClassifier):
         )
         self.program = program
         self.single_circuit = len(runs) == 1 and step.size == len(self.observables)
-        fed = [operand for _, run_step in runs for operand in run_step.operands.values()]
-        self.is_affine = all(program.dependence(operand, INPUT) <= AFFINE for operand in fed) and (
-            program.dependence(config.result, *(value for value, _ in runs)) <= AFFINE
-        )
         self._angles, self._state = step.operands["angles"], step.operands.get("state")
         self._plain = self.single_circuit and not program.reads_input(config.result, measured)
-        angles = program.dependence(self._angles, INPUT)
+        angles = program.dependence(self._angles)
         if self._plain and self._state is None:
             self.encoding = "affine" if angles <= AFFINE else "other"
         elif self._plain and self._state is not None and angles == FIXED:
-            self.encoding = "amplitude" if program.dependence(self._state, INPUT) <= AFFINE else "other"
+            self.encoding = "amplitude" if program.dependence(self._state) <= AFFINE else "other"
 
     def angles(self, features: Tensor) -> Tensor:
         if not self.single_circuit:

@@ -1,5 +1,7 @@
 """The private heads of a sealed model. Each is fitted in one go, and can then be trained like any layer."""
 
+from collections.abc import Iterable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -10,12 +12,13 @@ MAX_CENTRES = 512
 _WIDTHS = (0.25, 0.7, 2.0)  # the kernel is exp(-width * squared distance / total variance)
 _RIDGES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
 _SEARCH_ROWS = 2000
+_BLOCK_ROWS = 4096  # whose kernel values are held at once
 
 
 def gaussian_kernel(rows: Tensor, centres: Tensor) -> Tensor:
     """Return exp(-squared distance), [rows, centres]."""
     exponent = torch.addmm(centres.square().sum(1), rows, centres.T, beta=-1, alpha=2)
-    return (exponent - rows.square().sum(1, keepdim=True)).clamp_min(-60).exp()  # denormals are slow
+    return exponent.sub_(rows.square().sum(1, keepdim=True)).clamp_min_(-60).exp_()  # denormals are slow
 
 
 def whitening(centres: Tensor) -> Tensor:
@@ -91,6 +94,8 @@ class KernelHead(nn.Module):
         self.linear = nn.Linear(n_centres, n_classes)
 
     def forward(self, values: Tensor) -> Tensor:
+        if len(values) > _BLOCK_ROWS:
+            return torch.cat([self.forward(block) for block in values.split(_BLOCK_ROWS)])
         kernel = gaussian_kernel(self.scaling(values), self.centres)
         return torch.linalg.multi_dot([kernel, self.basis, self.linear.weight.T]) + self.linear.bias  # type: ignore[no-any-return]
 
@@ -112,17 +117,23 @@ class KernelHead(nn.Module):
 
 
 class _Fit:
-    """The best ridge regression at one kernel width."""
+    """The best ridge regression at one kernel width. It fits all rows, and is judged on a block of them."""
 
     def __init__(self, rows: Tensor, targets: Tensor, centres: Tensor, width: float) -> None:
         self.width, self.basis = width, whitening(centres * width**0.5)
-        features = gaussian_kernel(rows * width**0.5, centres * width**0.5) @ self.basis
-        mean, prior = features.mean(0), targets.mean(0)
-        features, wanted = features - mean, targets - prior
-        spectrum, axes = torch.linalg.eigh(features.T @ features)
-        features = features @ axes
+
+        def nystroem(block: Tensor) -> Tensor:
+            return gaussian_kernel(block * width**0.5, centres * width**0.5) @ self.basis
+
+        judged, prior = evenly_spaced(len(rows), _BLOCK_ROWS), targets.mean(0)
+        features = nystroem(rows[judged])
+        blocks = [features] if len(judged) == len(rows) else map(nystroem, rows.split(_BLOCK_ROWS))
+        mean, gram, moments = _centred_sums(blocks, targets - prior, near=features.mean(0))
+        spectrum, axes = torch.linalg.eigh(gram)
+        features, targets = (features - mean) @ axes, targets[judged]
+        wanted = targets - prior
         shrink = 1 / (spectrum.clamp_min(0) + rows.new_tensor(_RIDGES)[:, None])
-        weights = shrink[:, :, None] * (features.T @ wanted)
+        weights = shrink[:, :, None] * (axes.T @ moments)
         leverage = shrink @ features.square().T + 1 / len(rows)
         left_out = targets - (wanted - features @ weights) / (1 - leverage).clamp_min(1e-4)[:, :, None]
         errors = (left_out - targets).square().mean((1, 2))
@@ -131,6 +142,19 @@ class _Fit:
         sharpness = _sharpness(left_out[ridge], targets)
         self.weight = sharpness * axes @ weights[ridge]
         self.bias = sharpness * prior - mean @ self.weight
+
+
+def _centred_sums(blocks: Iterable[Tensor], wanted: Tensor, near: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the mean row, and X^T X and X^T wanted for centred rows X. `near` is close to that mean."""
+    total, gram = torch.zeros_like(near), near.new_zeros(len(near), len(near))
+    moments = near.new_zeros(len(near), wanted.shape[1])
+    for block, own in zip(blocks, wanted.split(_BLOCK_ROWS), strict=True):
+        rows = block - near  # or taking the mean off the sums would cancel their digits
+        total += rows.sum(0)
+        gram.addmm_(rows.T, rows)
+        moments.addmm_(rows.T, own)
+    shift = total / len(wanted)
+    return near + shift, gram - total.outer(shift), moments
 
 
 def _sharpness(scores: Tensor, targets: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from bulwarq.backends import Backend
 from bulwarq.models.listing import CONSTANTS, FIRST_STEP, INPUT, WEIGHTS, Listing, Numbers, Step
 from bulwarq.models.program_steps import CIRCUIT, LINEAR, is_affine, is_pointwise, operator
 
-FIXED, AFFINE, CURVED = range(3)  # how a value depends on another
+FIXED, AFFINE, CURVED = range(3)  # how a value depends on the input
 
 
 class Program(nn.Module):
@@ -39,16 +39,16 @@ class Program(nn.Module):
         result = self._gather(operand, values)
         return result.expand(len(rows), result.shape[-1])
 
-    def dependence(self, operand: int, *given: int) -> int:
-        """Say how an operand depends on the values `given`. Any other circuit or input makes it CURVED."""
-        degrees = {INPUT: CURVED, WEIGHTS: FIXED, CONSTANTS: FIXED} | dict.fromkeys(given, AFFINE)
+    def dependence(self, operand: int) -> int:
+        """Say how an operand depends on the input. A circuit on the way makes it CURVED."""
+        degrees = {INPUT: AFFINE, WEIGHTS: FIXED, CONSTANTS: FIXED}
 
         def degree(number: int) -> int:
             read = self.listing.operands[number]
             highest = max((degrees[part.value] for part in read.parts), default=FIXED)
             return CURVED if highest and read.dtype else highest
 
-        for number in self._needed(operand, *given):
+        for number in self._needed(operand, INPUT):
             step = self.listing.steps[number - FIRST_STEP]
             each = {name: degree(source) for name, source in step.operands.items()}
             varying = {name for name in each if each[name]}
@@ -77,12 +77,12 @@ class Program(nn.Module):
         joined = [part.value in varying for part in read.parts for _ in range(part.size)]
         return [element for element, at in enumerate(read.order or range(len(joined))) if joined[at]]
 
-    def _needed(self, operand: int, *given: int) -> list[int]:
+    def _needed(self, operand: int, given: int) -> list[int]:
         """List the steps that an operand needs, in running order, by the numbers of their values."""
         operands, steps = self.listing.operands, self.listing.steps
         wanted, needed = {part.value for part in operands[operand].parts}, []
         for number in reversed(range(FIRST_STEP, FIRST_STEP + len(steps))):
-            if number in wanted and number not in given:
+            if number in wanted and number != given:
                 needed.append(number)
                 for source in steps[number - FIRST_STEP].operands.values():
                     wanted.update(part.value for part in operands[source].parts)

@@ -1,7 +1,6 @@
 """The shape that all quantum models share: inputs, front, angles, backend, head, logits."""
 
 import copy
-import warnings
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
@@ -15,7 +14,7 @@ from bulwarq.circuits import Circuit
 from bulwarq.data import Schema
 from bulwarq.errors import InputError
 from bulwarq.models.base import Classifier
-from bulwarq.models.calibration import UncalibratedWarning
+from bulwarq.models.calibration import device_mark, warn_uncalibrated
 from bulwarq.tensors import ArrayLike
 
 Encoding = Literal["affine", "amplitude", "other"]
@@ -50,7 +49,7 @@ class QuantumClassifier(Classifier):
         self.observables = tuple(observables)
         self.head = head
         self.backend: Backend = Simulator()
-        self._trained_on: set[str] = set()  # noisy devices; views share it, as they share the weights
+        self.trained_on: set[int] = set()  # marks of noisy devices; views share it, like the weights
 
     @abstractmethod
     def angles(self, features: Tensor) -> Tensor:
@@ -97,14 +96,9 @@ class QuantumClassifier(Classifier):
 
     def _check_noise(self) -> None:
         if self.training and torch.is_grad_enabled():
-            self._trained_on.add(self.backend.device)
-        elif self.backend.device not in self._trained_on:
-            warnings.warn(
-                "This model is not calibrated to the noisy backend that it runs on, which can cost much of "
-                "its accuracy. Train it on that backend, unless it was trained there before it was saved.",
-                UncalibratedWarning,
-                stacklevel=1,
-            )
+            self.trained_on.add(device_mark(self.backend))
+        elif device_mark(self.backend) not in self.trained_on:
+            warn_uncalibrated("Train it on that backend.")
 
     def on(self, backend: Backend) -> Self:
         """Return a view that runs on `backend` and shares this model's weights."""
@@ -116,7 +110,7 @@ class QuantumClassifier(Classifier):
 
 def check_backend(backend: object) -> None:
     """Refuse a bare device, a name or anything else that cannot run a circuit."""
-    if isinstance(backend, type) or not hasattr(backend, "expectations"):
+    if isinstance(backend, type | nn.Module) or not hasattr(backend, "expectations"):
         raise InputError(
             f"A {type(backend).__name__} is not a Bulwarq backend. Give each backend as an argument "
             "of its own: bq.Simulator(), or a device inside bq.backends.Qiskit or PennyLane."

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from bulwarq.circuits import strongly_entangling, z_on_each
 from bulwarq.data import Dataset, Schema
-from bulwarq.models.base import Recipe, check_dataset, seeded
+from bulwarq.models.base import Recipe, check_training_rows, seeded
 from bulwarq.models.layers import Scaling, default_qubits, is_table, readout_head
 from bulwarq.models.quantum import Layers, QuantumClassifier, Qubits
 from bulwarq.settings import Settings, validated
@@ -49,13 +49,13 @@ class Reuploading(QuantumClassifier):
         self.bias = nn.Parameter(config.init_scale * torch.rand(circuit.n_slots))
 
     def angles(self, features: Tensor) -> Tensor:
-        (n_rows, n_features), n_slots = features.shape, len(self.bias)
+        (n_rows, n_features), n_slots = features.shape, self.circuit.n_slots
         if n_slots % n_features == 0:  # broadcasting spares a copy of the features and its gradient
             bias, weight = self.bias.view(-1, n_features), self.weight.view(-1, n_features)
-            return torch.addcmul(bias, features[:, None], weight).flatten(1)
-        if n_features < n_slots:
-            repeated = features.repeat(1, -(-n_slots // n_features))[:, :n_slots]
-            return torch.addcmul(self.bias, repeated, self.weight)
+            return torch.addcmul(bias, features.unsqueeze(1), weight).flatten(1)
+        if n_features < n_slots:  # `repeat` is slower than this at every size
+            repeated = features.unsqueeze(1).expand(-1, -(-n_slots // n_features), -1).flatten(1)
+            return torch.addcmul(self.bias, repeated.narrow(1, 0, n_slots), self.weight)
         terms = F.pad(features * self.weight, (0, -n_features % n_slots))
         return terms.view(n_rows, -(-n_features // n_slots), n_slots).sum(1) + self.bias
 
@@ -82,7 +82,7 @@ def reuploading(
     Logits are <Z> times `logit_scale`, and weights start from `init_scale` times U[0, 1). Images get the
     paper's 8 qubits and 32 layers by default, and tables a smaller circuit.
     """
-    check_dataset(data)
+    check_training_rows(data)
     table = is_table(data.schema)
     qubits, layers, scale = (default_qubits(data.schema), 16, 12.0) if table else (8, 32, 25.0)
     config = validated(

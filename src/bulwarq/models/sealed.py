@@ -6,6 +6,7 @@ sent to any provider is identical whatever the labels.
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Literal, Self
 
 import torch
@@ -14,12 +15,14 @@ from torch import Tensor
 
 from bulwarq.backends import Backend
 from bulwarq.data import Dataset, Schema
-from bulwarq.errors import UnsupportedError
-from bulwarq.models.base import Recipe
-from bulwarq.models.encoded import CALIBRATION_ROWS, Encoded, EncodedConfig, check_rows
+from bulwarq.errors import InputError, UnsupportedError
+from bulwarq.models.base import Recipe, check_training_rows
+from bulwarq.models.concurrency import measure_together
+from bulwarq.models.encoded import CALIBRATION_ROWS, Encoded, EncodedConfig
 from bulwarq.models.kernel_head import MAX_CENTRES, KernelHead, LinearHead
 from bulwarq.models.projection import value_order
 from bulwarq.models.split import SplitConfig, SplitModel, measure_and_calibrate
+from bulwarq.tensors import ArrayLike, as_labels
 
 Head = Literal["kernel", "linear"]
 
@@ -34,9 +37,15 @@ def z_strings(n_qubits: int, max_weight: int) -> tuple[str, ...]:
     )
 
 
+def is_stratified(schema: Schema) -> bool:
+    """Say whether labels picked the training rows: one from between two classes' cuts is of the lower."""
+    return any(split.stratified and any(split.cuts) for split in schema.splits)
+
+
 class SealedConfig(SplitConfig):
     head: Head = "kernel"
     n_centres: Annotated[int, Field(gt=0, le=MAX_CENTRES)] = MAX_CENTRES
+    stratified: bool = False  # whether labels picked the rows that the front was fitted to
 
 
 class SealedShare(Encoded):
@@ -44,12 +53,26 @@ class SealedShare(Encoded):
 
     kind = "sealed share"
 
-    def __init__(self, schema: Schema, config: EncodedConfig) -> None:
+    def __init__(self, schema: Schema, config: EncodedConfig, *, stratified: bool) -> None:
         super().__init__(schema, config, z_strings(config.n_qubits, 4 if config.n_qubits <= 4 else 2))
         self.register_buffer("weight", self.random_angles())
+        self._stratified = stratified
 
     def logits(self, rows: Tensor) -> Tensor:
         raise UnsupportedError("A sealed share knows nothing of the classes. Call its .expectations(x).")
+
+    def expectations(self, x: ArrayLike) -> Tensor:
+        return _measure_privately([self], self.rows(x))[0]
+
+    def calibrate(self, data: Dataset, *, n_rows: int = CALIBRATION_ROWS) -> Self:
+        _check_rows([self], data)
+        return super().calibrate(data, n_rows=n_rows)
+
+    def on(self, backend: Backend) -> Self:
+        view = super().on(backend)
+        if self._stratified:  # every angle that is sent passes through the front
+            _refuse_stratified([view], "This model's training rows", "its circuits")
+        return view
 
 
 class Sealed(SplitModel):
@@ -59,7 +82,7 @@ class Sealed(SplitModel):
     Config = SealedConfig
 
     def __init__(self, schema: Schema, config: SealedConfig) -> None:
-        super().__init__(schema, config, SealedShare)
+        super().__init__(schema, config, partial(SealedShare, stratified=config.stratified))
         sizes = sum(len(share.observables) for share in self.shares), schema.n_classes
         self.head = LinearHead(*sizes) if self.linear else KernelHead(*sizes, config.n_centres)
 
@@ -76,15 +99,22 @@ class Sealed(SplitModel):
 
         Rows go out sorted by their values, since files are often sorted by class.
         """
-        self._check_rows(data)
+        _check_rows(self.shares, data)
+        labels = as_labels(data.y_train, len(data.x_train), self.schema.n_classes, "y_train")
+        if not self.linear and len(labels) < self.config.n_centres:
+            raise InputError(
+                f"The data has {len(labels)} training rows, but this head has {self.config.n_centres} "
+                "centres and needs a row for each. Make a new model with train_split."
+            )
         order = value_order(data.x_train)
         features = self.front(self.rows(data.x_train[order]))
         values = self._joined(measure_and_calibrate(self.shares, features))
-        self.head.fit(values, data.y_train[order].to(values.device))
+        self.note_training(data)
+        self.head.fit(values, labels[order].to(values.device))
         return self.eval()
 
     def calibrate(self, data: Dataset, *, n_rows: int = CALIBRATION_ROWS) -> Self:
-        self._check_rows(data)
+        _check_rows(self.shares, data)
         return super().calibrate(data, n_rows=n_rows)
 
     def recipe(self) -> Recipe:
@@ -97,41 +127,55 @@ class Sealed(SplitModel):
 
     def check_private(self, action: str) -> None:
         """Refuse an action whose circuits depend on labels, if a provider would see them."""
-        if self._providers:
-            raise UnsupportedError(
-                f"{action} would send {self._providers} rows whose values or order depend "
-                "on the labels, which breaks a sealed model's guarantee. Do it on bq.Simulator(), then use "
-                ".on(...).calibrate(data); or train there with train_split(data, backends=...)."
-            )
-
-    def _check_rows(self, data: Dataset) -> None:
-        """Refuse a stratified split: a row sent from between two classes' cuts is not of the higher one."""
-        check_rows(data)
-        if self._providers and any(split.stratified and any(split.cuts) for split in data.schema.splits):
-            raise UnsupportedError(
-                f"The training rows were picked class by class, so sending them would tell {self._providers} "
-                "about the labels, which breaks a sealed model's guarantee. Load the data with "
-                "load_data(..., stratify=False) and train on that, as `bulwarq split` does."
-            )
-
-    @property
-    def _providers(self) -> str:
-        """The remote providers in use, as a message names them."""
-        names = {repr(backend.provider) for backend in self.backends if backend.provider is not None}
-        return " and ".join(sorted(names))
+        _check_private(self.shares, action)
 
     def _measure(self, rows: Tensor) -> list[Tensor]:
-        if self.training:
-            self.check_private("A call in training mode")
-        if rows.requires_grad and torch.is_grad_enabled():
-            self.check_private("Following gradients of the input")
-        if not self._providers:
-            return super()._measure(rows)
-        order = value_order(rows)  # a batch, too, may come sorted by class
-        return [values[order.argsort()] for values in super()._measure(rows[order])]
+        return _measure_privately(list(self.shares), rows)
 
     def _joined(self, expectations: Sequence[Tensor]) -> Tensor:
         return torch.cat([s.head(values) for s, values in zip(self.shares, expectations, strict=True)], 1)
 
     def _check_hosts(self, backends: Sequence[Backend], *, allow_same_provider: bool) -> None:
         """Any hosts will do, since the guarantee holds against providers who collude."""
+
+
+def _providers(shares: Sequence[Encoded]) -> str:
+    """Return the remote providers in use, as a message names them."""
+    names = {repr(share.backend.provider) for share in shares if share.backend.provider is not None}
+    return " and ".join(sorted(names))
+
+
+def _measure_privately(shares: Sequence[Encoded], rows: Tensor) -> list[Tensor]:
+    front = shares[0].front
+    if not _providers(shares):
+        return measure_together(shares, front(rows))
+    if any(share.training for share in shares):
+        _check_private(shares, "A call in training mode")
+    if rows.requires_grad and torch.is_grad_enabled():
+        _check_private(shares, "Following gradients of the input")
+    order = value_order(rows)  # a batch, too, may come sorted by class
+    return [values[order.argsort()] for values in measure_together(shares, front(rows[order]))]
+
+
+def _check_private(shares: Sequence[Encoded], action: str) -> None:
+    if providers := _providers(shares):
+        raise UnsupportedError(
+            f"{action} would send {providers} rows whose values or order depend "
+            "on the labels, which breaks a sealed model's guarantee. Do it on bq.Simulator(), then use "
+            ".on(...).calibrate(data); or train there with train_split(data, backends=...)."
+        )
+
+
+def _check_rows(shares: Sequence[Encoded], data: Dataset) -> None:
+    check_training_rows(data)
+    if is_stratified(data.schema):
+        _refuse_stratified(shares, "These training rows", "them")
+
+
+def _refuse_stratified(shares: Sequence[Encoded], rows: str, sent: str) -> None:
+    if providers := _providers(shares):
+        raise UnsupportedError(
+            f"{rows} were picked class by class, so sending {sent} would tell {providers} about the labels, "
+            "which breaks a sealed model's guarantee. Load the data with load_data(..., stratify=False) and "
+            "train on that, as `bulwarq split` does."
+        )

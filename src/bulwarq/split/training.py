@@ -17,10 +17,10 @@ from bulwarq.models.base import Recipe, seeded
 from bulwarq.models.encoded import Rotation, layout_for
 from bulwarq.models.kernel_head import MAX_CENTRES
 from bulwarq.models.quantum import Qubits
-from bulwarq.models.sealed import Head, Sealed, SealedConfig
+from bulwarq.models.sealed import Head, Sealed, SealedConfig, is_stratified
 from bulwarq.models.split import MAX_SHARES, SplitModel
 from bulwarq.models.stiq import Aggregator, Divergence, Outputs, Stiq, StiqConfig
-from bulwarq.settings import Settings, validated
+from bulwarq.settings import Seed, Settings, validated
 from bulwarq.split.budget import check_budgets
 from bulwarq.training import Objective, train
 from bulwarq.training.optimizers import Optimizer, adam
@@ -33,7 +33,7 @@ class _Request(Settings):
     method: Literal["sealed", "stiq"]
     n_shares: Annotated[int, Field(ge=2, le=MAX_SHARES)]
     n_qubits: Qubits
-    seed: Annotated[int, Field(ge=0, lt=2**63)]
+    seed: Seed
 
 
 def train_split(
@@ -102,12 +102,13 @@ def train_split(
         if method == "stiq":
             model = Stiq(data.schema, validated(StiqConfig, shares=shares, **stiq))
         else:
-            n_centres = min(MAX_CENTRES, len(data.x_train))
-            model = Sealed(data.schema, validated(SealedConfig, shares=shares, n_centres=n_centres, **sealed))
+            sealed["n_centres"] = min(MAX_CENTRES, len(data.x_train))
+            sealed["stratified"] = is_stratified(data.schema)
+            model = Sealed(data.schema, validated(SealedConfig, shares=shares, **sealed))
     if device is not None:
         try:
-            model.to(device)
-        except (RuntimeError, AssertionError) as error:  # a CPU build of torch asserts
+            model.to(torch.device(device))
+        except (RuntimeError, TypeError, AssertionError) as error:  # a CPU build of torch asserts
             raise InputError(f"torch cannot use the device {device!r}: {error}") from error
     if hosts:
         model = model.on(*hosts, allow_same_provider=allow_same_provider)

@@ -8,6 +8,7 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor, nn
 
+from bulwarq.arguments import as_path
 from bulwarq.errors import BulwarqError, FileError, UnsupportedError
 from bulwarq.files import PathLike, write_atomically
 from bulwarq.models.base import Classifier
@@ -35,6 +36,7 @@ def save(model: nn.Module, path: PathLike) -> None:
         kind=model.kind,
         inputs=model.schema,
         config=model.config.model_dump(mode="json"),
+        trained_on=tuple(sorted(getattr(model, "trained_on", ()))),
     ).model_dump_json()
     tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in model.state_dict().items()}
     try:
@@ -44,12 +46,12 @@ def save(model: nn.Module, path: PathLike) -> None:
     except ValueError as error:
         raise UnsupportedError(f"This model would not load again, so it was not saved. {error}") from error
     tensors[_CHECKSUM] = _checksum(text, tensors)
-    write_atomically(path, safetensors.torch.save(tensors, {_DESCRIPTION: text}))
+    write_atomically(as_path(path), safetensors.torch.save(tensors, {_DESCRIPTION: text}))
 
 
 def load(path: PathLike) -> Classifier:
     """Read a model, in eval mode and on the local simulator."""
-    text, tensors = _read(path)
+    text, tensors = _read(as_path(path))
     try:
         header = Header.model_validate_json(text)
         if header.format <= FORMAT:
@@ -67,10 +69,10 @@ def load(path: PathLike) -> Classifier:
     )
 
 
-def _read(path: PathLike) -> tuple[str, dict[str, Tensor]]:
-    if not Path(path).is_file():
-        raise FileError(f"There is no model file at {path}. Check the path.")
+def _read(path: Path) -> tuple[str, dict[str, Tensor]]:
     try:
+        if not path.is_file():
+            raise FileError(f"There is no model file at {path}. Check the path.")
         with safetensors.safe_open(path, "pt") as file:
             if text := (file.metadata() or {}).get(_DESCRIPTION):
                 return text, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118

@@ -37,6 +37,7 @@ class Description(Header):
     kind: Literal[*CLASSES]  # type: ignore[valid-type]
     inputs: Schema
     config: dict[str, Any]
+    trained_on: tuple[int, ...] = ()
 
 
 class _Allowance(TorchFunctionMode):
@@ -75,6 +76,8 @@ def rebuild(description: Description, tensors: Mapping[str, Tensor]) -> Classifi
         if not tensors[name].isfinite().all():
             raise ValueError(f"Tensor {name!r} has NaN or infinite values.")
     model.load_state_dict(tensors)
+    if isinstance(model, models.QuantumClassifier):
+        model.trained_on.update(description.trained_on)
     return model.eval()
 
 
