@@ -150,3 +150,9 @@ def test_the_unprotected_models_advantage_is_found_on_kmnist(real_data):
     result = bq.audit_theft(trained(bq.models.hybrid(data), data), data, labels=[1, 5])
     assert any(point.interval.low > 0 for point in result.curves[0].points)
     assert all(point.placebo <= 0.01 for point in result.curves[0].points)
+
+
+def test_rows_that_the_model_was_trained_on_are_not_scored():
+    pair = bq.train_split(bq.load_data("iris", stratify=False))
+    with pytest.raises(bq.errors.InputError, match="another split"):
+        bq.audit_theft(pair, bq.load_data("iris"), **QUICK)

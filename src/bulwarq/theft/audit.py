@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from bulwarq.backends import Simulator
 from bulwarq.data import Dataset
 from bulwarq.errors import InputError, UnsupportedError
-from bulwarq.models.base import check_dataset, class_logits, seeded
+from bulwarq.models.base import check_dataset, check_training_rows, class_logits, seeded
 from bulwarq.models.quantum import QuantumClassifier
 from bulwarq.models.split import SplitModel
 from bulwarq.models.stiq import Stiq
 from bulwarq.progress import tracked
 from bulwarq.results.theft import Access, Advantage, ShareAccuracy, TheftAudit, TheftCurve
-from bulwarq.settings import Settings, validated
+from bulwarq.settings import Seed, Settings, validated
 from bulwarq.theft.advantage import best_held_out, paired_interval
 from bulwarq.theft.baseline import baseline_accuracy, encoded_inputs
 from bulwarq.theft.cloning import cloning_curves
@@ -49,7 +49,7 @@ class _Request(Settings):
     labels: Annotated[tuple[Annotated[int, Field(ge=1, le=1000)], ...], Field(min_length=1, max_length=16)]
     queries: Annotated[tuple[PositiveInt, ...], Field(min_length=1, max_length=64)]
     draws: Annotated[int, Field(ge=2, le=100)]
-    seed: Annotated[int, Field(ge=0, lt=2**63)]
+    seed: Seed
 
 
 def audit_theft(
@@ -102,16 +102,18 @@ def audit_theft(
 def _local_copy(model: nn.Module, data: Dataset) -> Model:
     if not isinstance(model, QuantumClassifier | SplitModel):
         raise UnsupportedError(
-            f"A {type(model).__name__} has no circuit that Bulwarq can see, so there is none to steal. Give "
-            "a quantum or split model; from_pennylane and from_qiskit import your own."
+            f"This {type(model).__name__} model has no circuit that Bulwarq can see, so there is none to "
+            "steal. Give a quantum or split model; from_pennylane and from_qiskit import your own."
         )
     check_dataset(data)
     check_schema(model.schema, data.schema)
+    model.check_held_out(data)
     if len(data.y_train.unique()) < 2 or len(data.x_test) < 4:
         raise InputError(
             f"The data has {len(data.x_train)} training and {len(data.x_test)} test rows, but a theft audit "
             "needs training rows of two classes for the thief, and at least 4 test rows."
         )
+    check_training_rows(data)
     return copy.deepcopy(model.on(Simulator())).cpu().float().eval().requires_grad_(False)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from bulwarq.results.theft import Advantage, TheftAudit
+from bulwarq.text import counted, percent, points
 
 _LEAK = 0.25  # the part of the way from chance to the model's accuracy that counts as a leak
 _SMALL = 0.02
@@ -20,47 +21,51 @@ def findings(audit: TheftAudit) -> Iterator[str]:
         yield _theft(headline)
     elif shown := [point for point in hosted[1:] if point.interval.low > _SMALL / 2]:
         yield _theft(shown[0])
-    for share in audit.shares:
-        recovered = max(share.negated, share.centred)
-        if audit.n_shares > 1 and recovered - max(share.raw, audit.chance) > _LEAK * (
-            audit.accuracy - audit.chance
-        ):
-            how = "centres" if share.centred >= share.negated else "negates"
-            yield (
-                f"With its head, {share.name} scores {share.raw:.1%}, but {recovered:.1%} once a thief with "
-                f"no labels {how} its logits. Wrong answers do not hide what a share has learned."
-            )
-        elif audit.n_shares > 1 and share.raw - audit.chance > 2 * _LEAK * (audit.accuracy - audit.chance):
-            yield f"With its head, {share.name} scores {share.raw:.1%} by itself, so it is hardly hidden."
+    if audit.n_shares > 1:
+        yield from _leaks(audit)
     for point in hosted:
         if point.labels >= 20 and point.advantage <= _SMALL:
             yield (
-                f"With {_labels(point.labels)} a class, a learner who steals nothing reaches "
-                f"{point.control_accuracy:.1%}. A small advantage there says that the task is easy to "
-                "learn, not that the model is safe."
+                f"With {counted(point.labels, 'label')} a class, a learner who steals nothing reaches "
+                f"{percent(point.control_accuracy)}. A small advantage there says that the task is easy "
+                "to learn, not that the model is safe."
             )
             break
-    if any(point.placebo_interval.low > 0 and point.placebo > _SMALL / 2 for point in hosted):
-        yield "Untrained circuits also show an advantage here, so discount the figures by the placebo's."
+    if lucky := [point for point in hosted if point.placebo_interval.low > 0 and point.placebo > _SMALL / 2]:
+        yield (
+            f"With {counted(lucky[0].labels, 'label')} a class, untrained circuits also show an advantage "
+            f"({points(lucky[0].placebo)} points), so take that off the figure for your own."
+        )
     clone = audit.cloning[0].points[-1]
     yield (
         f"A copy trained on the class returned for {clone.queries:,} queries agrees with the model on "
-        f"{clone.agreement:.1%} of test rows. No split prevents that: limit who may ask, and how often."
+        f"{percent(clone.agreement)} of test rows. No split prevents that: limit who may ask, and how often."
     )
     if audit.baseline_accuracy >= audit.accuracy - _SMALL / 2:
         yield (
-            f"An SVM with no circuit scores {audit.baseline_accuracy:.1%} against the model's "
-            f"{audit.accuracy:.1%}, and would need no provider at all."
+            f"An SVM with no circuit scores {percent(audit.baseline_accuracy)} against the model's "
+            f"{percent(audit.accuracy)}, and would need no provider at all."
         )
+
+
+def _leaks(audit: TheftAudit) -> Iterator[str]:
+    leak = _LEAK * (audit.accuracy - audit.chance)
+    for share in audit.shares:
+        recovered = max(share.negated, share.centred)
+        scores = f"With its head, {share.name} scores {percent(share.raw)}"
+        if recovered - max(share.raw, audit.chance) > leak:
+            how = "centres" if share.centred >= share.negated else "negates"
+            yield (
+                f"{scores}, but {percent(recovered)} once a thief with no labels {how} its logits. "
+                "Wrong answers do not hide what a share has learned."
+            )
+        elif share.raw - audit.chance > 2 * leak:
+            yield f"{scores} by itself, so it is hardly hidden."
 
 
 def _theft(point: Advantage) -> str:
     return (
-        f"With {_labels(point.labels)} a class, stealing what is hosted lifts accuracy from "
-        f"{point.control_accuracy:.1%} to {point.thief_accuracy:.1%} (strongest thief: {point.thief}). "
-        "A sealed model hosts nothing that was learned from labels."
+        f"With {counted(point.labels, 'label')} a class, stealing what is hosted lifts accuracy from "
+        f"{percent(point.control_accuracy)} to {percent(point.thief_accuracy)} (strongest thief: "
+        f"{point.thief}). A sealed model hosts nothing that was learned from labels."
     )
-
-
-def _labels(count: int) -> str:
-    return "1 label" if count == 1 else f"{count} labels"

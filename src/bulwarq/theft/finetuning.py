@@ -45,10 +45,7 @@ def fine_tune(
 
     tuned = [tensor.requires_grad_() for tensor in (*shifts, weights, biases)]
     # A step moves every angle at once, so a longer circuit takes shorter ones.
-    rates = [_ANGLE_RATE / max(loot.circuit.n_slots, 1) ** 0.5 for loot in circuits] + [
-        _LAYER_RATE,
-        _LAYER_RATE,
-    ]
+    rates = [_ANGLE_RATE / max(loot.circuit.n_slots, 1) ** 0.5 for loot in circuits] + 2 * [_LAYER_RATE]
     optimisers = [Adam([tensor], rate) for tensor, rate in zip(tuned, rates, strict=True)]
     picks = [
         rows.gather(1, torch.randint(rows.shape[1], (len(rows), _STEPS * _BATCH))) for rows in draws.labelled
