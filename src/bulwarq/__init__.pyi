@@ -1,6 +1,8 @@
 from . import attacks as attacks
+from . import auditing as auditing
 from . import backends as backends
 from . import circuits as circuits
+from . import data as data
 from . import defenses as defenses
 from . import errors as errors
 from . import models as models

@@ -64,6 +64,31 @@ def test_the_json_reads_back_to_the_same_report(result, tmp_path):
     assert again.read_bytes() == page.read_bytes()
 
 
+def test_a_result_equals_what_its_json_reads_back_as(result, model, iris):
+    assert Audit.model_validate_json(result.model_dump_json()) == result
+    assert result != result.model_copy(update={"seed": 1})
+
+
+def test_attacked_inputs_read_back_exactly_in_either_precision(result, model, iris):
+    wide = bq.evaluate(copy.deepcopy(model).double(), iris.x_test.double(), iris.y_test, bq.Linf(0.1))
+    for evaluation, dtype in (result.evaluation, torch.float32), (wide, torch.float64):
+        again = type(evaluation).model_validate_json(evaluation.model_dump_json())
+        assert again.adversarial.dtype == dtype
+        assert torch.equal(again.adversarial, evaluation.adversarial)
+
+
+def test_a_results_methods_refuse_wrong_arguments(result, iris, tmp_path):
+    for call, message in [
+        (lambda: result.save(tmp_path / "report.html"), "takes a folder"),
+        (lambda: result.save(None), "takes a folder"),
+        (lambda: result.theft.audits[0].curve("all circuits"), "Choose from"),
+        (lambda: relative_threat(iris), "data.schema"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            call()
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_plain_module_takes_its_bounds_names_and_fixed_features_from_the_data():
     x = torch.rand(60, 3, generator=torch.Generator().manual_seed(0))
     y = (x.sum(1) > 1.5).long()

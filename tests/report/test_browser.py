@@ -7,11 +7,14 @@ import shutil
 import subprocess
 import threading
 from functools import partial
+from html import unescape
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from bulwarq.report.html import audit_page
+from bulwarq.report.html import audit_page, render
+from bulwarq.report.verdict import answers
+from bulwarq.results.audit import Invocation
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 FLAGS = [
@@ -25,8 +28,10 @@ const iframes = document.getElementsByTagName("iframe");
 onload = () => document.body.textContent = JSON.stringify([...iframes].map(frame => {
   const page = frame.contentDocument, images = [...page.images];
   return {overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+          code: [...page.querySelectorAll("pre")].map(block => block.innerText),
           images: images.length, broken: images.filter(image => !image.naturalWidth).length};
 }))</script>"""
+NOTEBOOK = '<!doctype html><meta charset="utf-8"><link rel="icon" href="data:,">'
 
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="chromium is not on PATH")
 
@@ -55,7 +60,11 @@ def browse(tmp_path):
             check=True,
         )
         console = [line for line in done.stderr.splitlines() if ":CONSOLE" in line]
-        return console, requested - {"/"}, json.loads(re.search(r"<body>(.*)</body>", done.stdout)[1])
+        return (
+            console,
+            requested - {"/"},
+            json.loads(unescape(re.search(r"<body>(.*)</body>", done.stdout)[1])),
+        )
 
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -63,14 +72,27 @@ def browse(tmp_path):
         server.shutdown()
 
 
-def test_reports_load_cleanly_and_fit_the_window(browse, table_audit, image_audit):
-    console, requested, frames = browse(
-        {"table.html": audit_page(table_audit), "images.html": audit_page(image_audit)}
-    )
+def test_every_kind_of_report_loads_cleanly_and_fits_the_window(
+    browse, table_audit, image_audit, split_audits, study, results
+):
+    thefts = tuple(each.theft.audits[0] for each in (table_audit, *split_audits.values()))
+    demo = image_audit.model_copy(update={"theft": table_audit.theft.model_copy(update={"audits": thefts})})
+    audits = {"table": table_audit, "images": image_audit, "demo": demo, **split_audits}
+    pages = {f"{name}.html": audit_page(audit) for name, audit in audits.items()}
+    pages["study.html"] = render("study_page.html", study=study)
+    pages["notebook.html"] = NOTEBOOK + "".join(result._repr_html_() for result, _ in results)
+    console, requested, frames = browse(pages)
     assert console == []
-    assert requested == {"/table.html", "/images.html"}
-    assert [(frame["overflow"], frame["broken"]) for frame in frames] == [(0, 0)] * 4
+    assert requested == {f"/{name}" for name in pages}
+    assert [(frame["overflow"], frame["broken"]) for frame in frames] == [(0, 0)] * 2 * len(pages)
     assert all(frame["images"] >= 3 for frame in frames)
+
+
+def test_a_command_is_copied_as_it_was_written(browse, split_audits):
+    run = Invocation(model="my  model.safetensors", data=("a <b>.csv",), threat=(), new_data=("a <b>.csv",))
+    audit = split_audits["stiq"].model_copy(update={"invocation": run})
+    _, _, frames = browse({"page.html": audit_page(audit)})
+    assert [frame["code"] for frame in frames] == [[answer.step.code for answer in answers(audit)]] * 2
 
 
 def test_a_request_would_be_blocked_and_noticed(browse, table_audit):

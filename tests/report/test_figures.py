@@ -74,3 +74,18 @@ def test_a_quantity_that_is_no_accuracy_gets_its_own_axis():
     low, high = figure.axes[0].get_ylim()
     assert low == 0 < 110 <= high
     assert not [text for text in texts(figure) if "%" in text]
+
+
+def test_the_wrong_thing_to_draw_is_refused(table_audit, transfer):
+    for call, message in [
+        (lambda: figures.robustness_figure(table_audit), "audit.evaluation"),
+        (lambda: figures.robustness_figure(table_audit.evaluation, 0.5), "audit.proof"),
+        (lambda: figures.theft_figure(table_audit.theft), "audit.theft.audits"),
+        (lambda: figures.cloning_figure(None), "audit_theft"),
+        (lambda: figures.transfer_figure(transfer.accuracy), "transfer_matrix"),
+        (lambda: figures.training_figure([0.5]), "train"),
+        (lambda: figures.line_figure([figures.Series("a", [1, 2], [0.5])], "x"), "one y for each x"),
+        (lambda: figures.save_figure("a.svg", figures.transfer_figure(transfer)), "figure first"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            call()

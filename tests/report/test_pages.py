@@ -1,5 +1,6 @@
 import base64
 import io
+import re
 from html.parser import HTMLParser
 
 import numpy as np
@@ -9,8 +10,8 @@ from PIL import Image
 from rich.console import Console
 
 import bulwarq as bq
-from bulwarq.report import pictures
-from bulwarq.report.html import audit_page
+from bulwarq.report import comparing, pictures
+from bulwarq.report.html import audit_page, render
 from bulwarq.report.terminal import summary
 from bulwarq.text import number, percent, span, visible
 from tests.hostile import CLASSES, COLUMNS
@@ -105,17 +106,38 @@ def test_inputs_of_any_shape_are_shown(shape):
     assert ("What the attacks look like" if is_image else "Which columns the attacks moved") in text
 
 
-def test_every_result_shows_in_a_notebook(table_audit, table_model, table):
-    x, y = table.x_test, table.y_test
-    for result, words in [
-        (table_audit, "Can it be fooled?"),
-        (table_audit.evaluation, "upper bound"),
-        (table_audit.proof, "Proved safe"),
-        (table_audit.theft.audits[0], "Theft advantage"),
-        (bq.certify_smoothed(table_model, x[:2], y[:2], sigma=0.1), "not the model itself"),
-        (bq.transfer_matrix({"a": table_model, "b": table_model}, x, y, bq.Linf(0.1)), "attacked by"),
-    ]:
+def test_every_result_shows_in_a_notebook(results):
+    for result, words in results:
         page = Page(result._repr_html_())
         assert words in page.text
-        assert not {"html", "body"} & {tag for tag, _ in page.tags}
-    assert bq.train(bq.models.fourier(table), table, epochs=1)._repr_html_() is None
+        assert not {"html", "body", "script"} & {tag for tag, _ in page.tags}
+
+
+def test_only_what_theft_gains_is_drawn_in_red(split_audits):
+    for method, audit in split_audits.items():
+        theft, bars = audit.theft.audits[0], audit_page(audit).split("A thief's accuracy</h3>")[1]
+        reds = re.findall(r'class="fooled" style="width: ([\d.]+)%', bars.split("Fooling it")[0])
+        gains = [theft.advantage, theft.leak - theft.chance] if method == "stiq" else [theft.advantage]
+        assert list(map(float, reds)) == pytest.approx([100 * max(gain, 0) for gain in gains], abs=0.01)
+
+
+def test_a_study_leads_with_its_extremes_and_says_what_its_threats_are(study):
+    text = Page(render("study_page.html", study=study)).text
+    assert f"81% for “{CLASSES[0]}”, down to 30% for “weak”" in text
+    assert f"+5.0 for “{CLASSES[0]}” and 2 others" in text
+    assert "Under threat small (L∞, 5% of a feature's range)" in text
+    assert "weak on iris, small (seeds 0, 1)." in text
+    order = [
+        "Can they be fooled?",
+        "Can they be stolen?",
+        "With no attack",
+        "Under threat",
+        "Theft advantage",
+    ]
+    assert sorted(order, key=text.index) == order
+
+
+def test_models_that_share_no_seed_leave_a_square_blank(study):
+    threats = study.means["iris"]
+    labels = [text.get_text() for text in comparing.heat_map(threats["small"], threats[""]).axes[0].texts]
+    assert labels == [*["90%"] * 3, *["60%"] * 5, "", "60%", "", "60%"]

@@ -111,10 +111,7 @@ def test_a_gain_whose_interval_holds_zero_is_not_stated_as_a_fact(table_audit):
     audits = theft("hybrid", 0.1, 0.05), theft("stiq", 0.01, -0.02), theft("sealed", 0, 0)
     three = table_audit.model_copy(update={"theft": table_audit.theft.model_copy(update={"audits": audits})})
     reason = answers(three)[1].reason
-    assert (
-        "unprotected circuits, +1.0 from STIQ circuits (within noise) and +0.0 from sealed circuits."
-        in reason
-    )
+    assert "10.0 points if unprotected, no clear gain under STIQ and no clear gain if sealed." in reason
     assert "one STIQ share and its head" in reason
 
 

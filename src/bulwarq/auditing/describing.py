@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from bulwarq.auditing.spans import feature_spans
@@ -56,11 +57,10 @@ def _backend_name(backend: Backend) -> str:
 
 def choose_examples(evaluation: Evaluation, x: Tensor) -> tuple[Example, ...]:
     """Take fooled rows first, then rows that withstood an attack, each from the classes in turn."""
-    labels = evaluation.labels.cpu()
+    labels, fooled = evaluation.labels.cpu(), torch.tensor(evaluation.fooled_rows, dtype=torch.long)
     moved = (evaluation.adversarial.to(x) != x).flatten(1).any(1).cpu()
     chosen: list[int] = []
-    for wanted in (_fooled(evaluation), evaluation.robust.cpu() & moved):
-        rows = wanted.nonzero()[:, 0]
+    for rows in (fooled, (evaluation.robust.cpu() & moved).nonzero()[:, 0]):
         turns = [
             (turn, label, row)
             for label in labels[rows].unique().tolist()
@@ -72,12 +72,8 @@ def choose_examples(evaluation: Evaluation, x: Tensor) -> tuple[Example, ...]:
 
 def describe_moves(evaluation: Evaluation, data: Dataset) -> tuple[Move, ...]:
     """Measure how far each column of a table moved, over the rows that were fooled."""
-    fooled, x = _fooled(evaluation), data.x_test.cpu()
-    if x.ndim > 2 or not fooled.any():
+    fooled, x = evaluation.fooled_rows, data.x_test.cpu()
+    if x.ndim > 2 or not fooled:
         return ()
     moves = column_moves(data.schema, x[fooled], evaluation.adversarial.to(x)[fooled])
     return tuple(Move.model_validate(move, from_attributes=True) for move in moves)
-
-
-def _fooled(evaluation: Evaluation) -> Tensor:
-    return ((evaluation.predictions == evaluation.labels) & ~evaluation.robust).cpu()

@@ -1,5 +1,6 @@
 """`audit` and its result."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -37,6 +38,8 @@ class Audit(AuditRecord):
         """Write `report.html` and `report.json` in `folder`, and return the page's path."""
         from bulwarq.report.html import audit_page  # it loads matplotlib
 
+        if not isinstance(folder, str | os.PathLike) or Path(folder).suffix in (".html", ".json"):
+            raise InputError(f"save takes a folder, not {folder!r:.60}. It writes {PAGE} and {RECORD} there.")
         files = {RECORD: self.model_dump_json(), PAGE: audit_page(self)}
         for name, text in files.items():
             write_atomically(Path(folder, name), text.encode())
@@ -65,6 +68,7 @@ def audit(
     the rest still runs and the result says why.
     """
     check_dataset(data)
+    default_threat = threat is None
     threat = relative_threat(data.schema) if threat is None else threat
     if not isinstance(threat, Threat):
         raise InputError(f"threat is {threat!r:.60}. Give one such as Linf(0.1) or L2(0.5).")
@@ -77,6 +81,7 @@ def audit(
     return Audit(
         seed=seed,
         data=describe_data(data),
+        default_threat=default_threat,
         robustness=now,
         before=next(iter(earlier), None),
         theft=stolen if isinstance(stolen, Theft) else None,

@@ -1,15 +1,16 @@
 """A study's means over seeds as table cells and figures."""
 
-from collections.abc import Iterator
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
 from bulwarq import text
-from bulwarq.report.figures import PALETTE, Series, line_figure, transfer_figure
-from bulwarq.results.evaluation import Transfer
-from bulwarq.results.study import Curve, Mean
+from bulwarq.report.figures import PALETTE, Series, line_figure, matrix_figure
+from bulwarq.report.words import NORMS
+from bulwarq.results.study import Curve, Mean, Remark, Study
 
 Measures = dict[str, dict[str, Curve]]  # by measure, then by variant
 
@@ -17,6 +18,8 @@ _HEADINGS = {
     "robust_accuracy": "Attacked (upper bound)",
     "certified_accuracy": "Proved (lower bound)",
     "pgd_accuracy": "PGD alone",
+    "theft_advantage": "Theft advantage (points)",
+    "theft_placebo": "Placebo (should be 0)",
     "svm_accuracy": "SVM, no circuit",
 }
 # Each curve's title, its x axis, and whether that is logarithmic.
@@ -30,6 +33,7 @@ _CURVES = {
     "control_accuracy_at_labels": ("With nothing stolen", "The thief's own labels, for each class", True),
     "lipschitz_bound_at_epoch": ("Lipschitz bound in training", "Epoch", False),
 }
+_OF_THEFT = ("theft_", "thief_", "control_", "advantage_", "centred_")
 _COLUMNS_A_TABLE = 4  # what the page holds without scrolling
 _LINES_A_PLOT = 4  # two rows of legend
 _MOST_DRAWN = 24  # variants; beyond that only tables can be read
@@ -40,6 +44,52 @@ class Table(NamedTuple):
 
     headings: list[str]
     rows: dict[str, list[tuple[str, str]]]
+
+
+def sections(study: Study, data: str) -> dict[str, Measures]:
+    """Return one data set's figures under headings: with no attack, under each threat, and of theft."""
+    threats = study.means[data]
+    theft = {name: by for name, by in threats[""].items() if name.startswith(_OF_THEFT)}
+    found = {
+        "With no attack": {name: by for name, by in threats[""].items() if name not in theft},
+        **{f"Under {threat_name(study, name)}": measures for name, measures in threats.items() if name},
+        "Theft": theft,
+    }
+    return {heading: measures for heading, measures in found.items() if measures}
+
+
+def threat_name(study: Study, name: str) -> str:
+    if name not in study.threats:
+        return f"threat {name}"
+    norm, eps = study.threats[name]
+    return f"threat {name} ({NORMS[norm]}, {text.number(100 * eps)}% of a feature's range)"
+
+
+def extremes(study: Study, measure: str) -> Iterator[tuple[str, dict[str, str]]]:
+    """Yield each setting that has `measure`, with its highest and lowest value and whose they are."""
+    for data, threats in study.means.items():
+        for threat, measures in threats.items():
+            holders = defaultdict(list)
+            for variant, curve in sorted(
+                measures.get(measure, {}).items(), key=lambda by: -by[1][None].value
+            ):
+                holders[_in_words(measure, curve[None], len(study.seeds))[0]].append(variant)
+            if values := list(holders):
+                setting = f"{data}, {threat_name(study, threat)}" if threat else data
+                yield setting, {value: _first_of(holders[value]) for value in (values[0], values[-1])}
+
+
+def _first_of(variants: list[str]) -> str:
+    more = f" and {text.counted(len(variants) - 1, 'other')}" if variants[1:] else ""
+    return f"“{text.shortened(variants[0])}”{more}"
+
+
+def subjects(remarks: Iterable[Remark]) -> list[str]:
+    """Name the cells that share a remark, with each variant's seeds together."""
+    seeds = defaultdict(list)
+    for cell in (remark.cell for remark in remarks):
+        seeds[f"{cell.variant} on {cell.data}{cell.threat and ', '}{cell.threat}"].append(str(cell.seed))
+    return [f"{name} (seed{'s' if some[1:] else ''} {', '.join(some)})" for name, some in seeds.items()]
 
 
 def tables(measures: Measures, n_seeds: int) -> Iterator[Table]:
@@ -63,15 +113,14 @@ def tables(measures: Measures, n_seeds: int) -> Iterator[Table]:
 def plots(measures: Measures, clean: Measures) -> Iterator[tuple[str, Figure]]:
     """Yield a title and a figure for each kind of curve, a few variants at a time."""
     variants = list(clean["accuracy"])  # each keeps its group and its colour in every plot
+    n_plots = math.ceil(len(variants) / _LINES_A_PLOT)
+    size = math.ceil(len(variants) / n_plots)  # evenly, so that no line is left alone
     for name, (title, x_label, log_x) in _CURVES.items():
         curves, is_share = measures.get(name, {}), "accuracy" in name
-        for first in range(0, len(variants) if len(curves) <= _MOST_DRAWN else 0, _LINES_A_PLOT):
-            group = zip(variants[first : first + _LINES_A_PLOT], PALETTE, strict=False)
+        for first in range(0, len(variants) if len(curves) <= _MOST_DRAWN else 0, size):
+            group = zip(variants[first : first + size], PALETTE, strict=False)
             if series := [_series(v, curves[v], colour, is_share) for v, colour in group if v in curves]:
-                figure = line_figure(series, x_label, log_x=log_x, y_label=None if is_share else "Bound")
-                if name.endswith("epoch"):
-                    figure.axes[0].xaxis.set_major_locator(MaxNLocator("auto", integer=True))
-                yield title, figure
+                yield title, line_figure(series, x_label, log_x=log_x, y_label=None if is_share else "Bound")
 
 
 def heat_map(measures: Measures, clean: Measures) -> Figure | None:
@@ -79,12 +128,13 @@ def heat_map(measures: Measures, clean: Measures) -> Figure | None:
     by_target = measures.get("transfer_accuracy", {})
     if not 0 < len(by_target) <= _MOST_DRAWN:
         return None
-    means = Transfer.model_construct(  # type: ignore[call-arg]  # only what the figure draws
-        names=tuple(by_target),
-        clean_accuracy=tuple(clean["accuracy"][name][None].value for name in by_target),
-        accuracy=tuple(tuple(curve[source].value for curve in by_target.values()) for source in by_target),
-    )
-    return transfer_figure(means)
+    unattacked = [clean["accuracy"][name][None].value for name in by_target]
+    attacked = [
+        # Two models that share no seed were never tried on each other.
+        [curve[source].value if source in curve else math.nan for curve in by_target.values()]
+        for source in by_target
+    ]
+    return matrix_figure(list(by_target), [unattacked, *attacked])
 
 
 def _limits(mean: Mean, is_share: bool) -> tuple[float, float]:
@@ -109,4 +159,6 @@ def _in_words(measure: str, mean: Mean, n_seeds: int) -> tuple[str, str]:
         limits = " to ".join(ends)
     if not mean.interval:
         return value, "one seed"
+    if math.isclose(*mean.interval, abs_tol=1e-9):
+        limits = "no spread"
     return value, limits if mean.n_seeds == n_seeds else f"{limits} ({mean.n_seeds} seeds)"

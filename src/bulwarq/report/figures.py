@@ -22,6 +22,7 @@ from bulwarq.report.words import ACCESS, NORMS
 from bulwarq.results.certification import Certification
 from bulwarq.results.evaluation import Evaluation, Transfer
 from bulwarq.results.theft import TheftAudit
+from bulwarq.results.training import History
 from bulwarq.text import number, percent, shortened
 
 INK, GREY, BLUE, RED, GOLD = "#1c2430", "#667080", "#1f5c99", "#c2451e", "#b7862b"  # as in report.css
@@ -45,12 +46,13 @@ _STYLE = {
     "xtick.major.width": 0.6,
     "ytick.major.width": 0.6,
     "lines.linewidth": 1.5,
-    "lines.markersize": 4,
+    "lines.markersize": 5.5,
     "legend.frameon": False,
     "legend.fontsize": 8.5,
     "svg.fonttype": "none",
     "svg.hashsalt": "bulwarq",  # the same result gives the same bytes
 }
+_A_THEFT_AUDIT = "the result of audit_theft, or one of audit.theft.audits"
 _FORMATS: dict[str, dict[str, Any]] = {".svg": {"Date": None}, ".pdf": {"CreationDate": None}, ".png": {}}
 
 
@@ -74,10 +76,18 @@ def line_figure(
     y_label: str | None = None,
 ) -> Figure:
     """Draw accuracies, or the quantity `y_label`, from `floor` up, with their intervals as bands."""
+    for line in series:
+        _check(line, Series, "Series(label, x, y)")
+        if len(line.y) != len(line.x) or len(line.intervals) not in (0, len(line.x)):
+            raise InputError(
+                f"The series {line.label!r} must have one y for each x, and one interval or none."
+            )
     with _accuracy_axes(x_label, floor) as axes:
         for line, (turn, marker) in zip(series, cycle(zip(PALETTE, "so^Dv*", strict=True))):
             colour = line.colour or turn
-            style: Any = {"linestyle": (0, (4, 2)), "linewidth": 1} if line.dashed else {"marker": marker}
+            # Hollow marks of different shapes still show where one line lies on another.
+            marks = {"marker": marker, "markerfacecolor": "none", "markevery": len(line.x) // 6 + 1}
+            style: Any = {"linestyle": (0, (4, 2)), "linewidth": 1} if line.dashed else marks
             axes.plot(line.x, line.y, color=colour, label=shortened(line.label), clip_on=False, **style)
             if line.intervals:
                 low, high = zip(*line.intervals, strict=True)
@@ -89,16 +99,18 @@ def line_figure(
         if log_x:
             ticks = sorted({x for line in series for x in line.x})
             axes.set_xscale("log")
-            ticks = [
-                tick for tick, later in pairwise([*ticks, math.inf]) if later > 1.5 * tick
-            ]  # or they touch
+            ticks = [x for x, later in pairwise([*ticks, math.inf]) if later > 1.5 * x]  # or they touch
             axes.set_xticks(ticks, [number(tick) for tick in ticks])
             axes.minorticks_off()
+        elif all(x == int(x) for line in series for x in line.x):  # there is no half epoch
+            axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
         return _with_legend(axes, list(axes.lines))
 
 
 def robustness_figure(evaluation: Evaluation, proof: Certification | None = None) -> Figure:
     """Draw accuracy against eps: what attacks leave, what is proved, and the undecided band between."""
+    _check(evaluation, Evaluation, "the result of evaluate, or audit.evaluation")
+    _check(proof, Certification | None, "the result of certify, or audit.proof")
     eps, measured = evaluation.threat.eps, [point.eps for point in evaluation.curve]
     # Radii are known for every size, and a line through a few of them would claim more than was proved.
     sizes = np.union1d(measured, np.linspace(0, max(measured), 201))
@@ -125,6 +137,7 @@ def theft_figure(theft: TheftAudit, beside: Sequence[TheftAudit] = ()) -> Figure
 
     The figures of audits that are drawn `beside` each other share a scale.
     """
+    _check(theft, TheftAudit, _A_THEFT_AUDIT)
     first = theft.curves[0].points
     labels = [point.labels for point in first]
     shown = [theft.curves[0], *[curve for curve in theft.curves[1:] if "head" in curve.access][:1]]
@@ -142,8 +155,16 @@ def theft_figure(theft: TheftAudit, beside: Sequence[TheftAudit] = ()) -> Figure
     return _against_the_model(theft, series, "The thief's own labels, for each class", lowest)
 
 
+def training_figure(history: History) -> Figure:
+    """Draw the loss in each epoch."""
+    _check(history, History, "the result of train")
+    loss = Series("Training loss", range(1, len(history.loss) + 1), history.loss, colour=BLUE)
+    return line_figure([loss], "Epoch", y_label="Loss", floor=min((0, *history.loss)))
+
+
 def cloning_figure(theft: TheftAudit) -> Figure:
     """Draw a copy's accuracy against the number of queries that trained it."""
+    _check(theft, TheftAudit, _A_THEFT_AUDIT)
     series = [
         Series(f"From {curve.answers}", [p.queries for p in curve.points], [p.accuracy for p in curve.points])
         for curve in theft.cloning
@@ -154,16 +175,21 @@ def cloning_figure(theft: TheftAudit) -> Figure:
 
 def transfer_figure(transfer: Transfer) -> Figure:
     """Draw each model's accuracy on the inputs made to fool each other, under a row of clean accuracies."""
-    names = [shortened(name) for name in transfer.names]
-    rows, side = [transfer.clean_accuracy, *transfer.accuracy], 0.55 * len(names)
+    _check(transfer, Transfer, "the result of transfer_matrix")
+    return matrix_figure(transfer.names, [transfer.clean_accuracy, *transfer.accuracy])
+
+
+def matrix_figure(models: Sequence[str], rows: Sequence[Sequence[float]]) -> Figure:
+    """Draw a row of clean accuracies, then one for the inputs made to fool each model. NaN is blank."""
+    names, side = [shortened(name) for name in models], 0.55 * len(models)
     with _styled():
         figure = Figure((side + 2.2, side + 1.8), layout="constrained")
         axes = figure.add_subplot(xlabel="Accuracy of", ylabel="On inputs made to fool")
         axes.pcolormesh(rows, cmap="Blues", vmin=0, vmax=1.1, edgecolors="white", linewidth=1.5)
         for i, row in enumerate(rows):
             for j, value in enumerate(row):
-                colour = "white" if value > 0.65 else INK
-                axes.text(j + 0.5, i + 0.5, percent(value), ha="center", va="center", color=colour, size=8.5)
+                colour, label = "white" if value > 0.65 else INK, "" if math.isnan(value) else percent(value)
+                axes.text(j + 0.5, i + 0.5, label, ha="center", va="center", color=colour, size=8.5)
         axes.set_xticks([j + 0.5 for j in range(len(names))], names, rotation=35, ha="right")
         axes.set_yticks([i + 0.5 for i in range(len(rows))], ["(no attack)", *names])
         axes.invert_yaxis()
@@ -186,7 +212,13 @@ def rendered(figure: Figure, suffix: str = ".svg") -> bytes:
 
 def save_figure(figure: Figure, path: PathLike) -> None:
     """Write a figure in the format that its name ends in."""
+    _check(figure, Figure, "the figure first, and then its path")
     write_atomically(path, rendered(figure, Path(path).suffix.lower()))
+
+
+def _check(value: object, kind: Any, wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise InputError(f"A {type(value).__name__} cannot be drawn here. Give {wanted}.")
 
 
 def _styled() -> Any:

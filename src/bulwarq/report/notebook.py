@@ -5,7 +5,9 @@ from bulwarq.results.audit import AuditRecord
 from bulwarq.results.base import Result
 from bulwarq.results.certification import Certification, SmoothedCertification
 from bulwarq.results.evaluation import Evaluation, Transfer
+from bulwarq.results.study import Study
 from bulwarq.results.theft import TheftAudit
+from bulwarq.results.training import History
 
 _VIEWS: dict[type[Result], str] = {
     AuditRecord: "audit",
@@ -14,10 +16,12 @@ _VIEWS: dict[type[Result], str] = {
     SmoothedCertification: "smoothed",
     TheftAudit: "theft",
     Transfer: "transfer",
+    History: "history",
+    Study: "study",
 }
 
 
-def fragment(result: Result) -> str | None:
-    """Return HTML whose styles touch nothing around it, or None for a result that reads well as text."""
-    view = next((name for kind, name in _VIEWS.items() if isinstance(result, kind)), None)
-    return view and render("notebook.html", view=view, result=result)
+def fragment(result: Result) -> str:
+    """Return HTML whose styles touch nothing around it."""
+    view = next(name for kind, name in _VIEWS.items() if isinstance(result, kind))
+    return render("notebook.html", view=view, result=result)

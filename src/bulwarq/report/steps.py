@@ -1,61 +1,90 @@
-"""What to run after an audit."""
+"""What to run after an audit: commands if it came from one, and otherwise Python."""
 
 import math
 import shlex
+from pathlib import PurePath
 from typing import NamedTuple
 
-from bulwarq.results.audit import Invocation
+from bulwarq.results.audit import AuditRecord, Invocation
 
 
 class Step(NamedTuple):
-    """What to do next, and the commands or the Python that do it."""
+    """What to do next, and code that runs as it stands. Python takes `bq`, `model`, `data` and `threat`."""
 
     advice: str
     code: str = ""
 
 
-class Steps(NamedTuple):
-    """Next steps, as commands if the audit came from one, and otherwise in Python."""
+def harden(audit: AuditRecord) -> Step:
+    advice, run = "Train it against this attack, then audit it afresh.", audit.invocation
+    if audit.before and audit.before.evaluation.robust_accuracy < audit.robust_accuracy:
+        advice = "Train it further against this attack, or check that the real threat is this large."
+    if run is None:
+        return _training(
+            audit, advice, _python(audit, "bq.train(model, data, defense=bq.defenses.Adversarial(threat))")
+        )
+    options = "--defense", "adversarial", *run.threat
+    if ".py:" in run.model:  # the command line cannot save a module of the user's own
+        advice = "Train your module with bq.defenses.Adversarial as its loss. This trains one to compare."
+        return _training(audit, advice, _new_model("train", run, "hardened", *options))
+    output = f"{PurePath(run.model).stem}-hardened.safetensors"  # so no earlier model is written over
+    return _training(audit, advice, _command("train", *run.data, "--from", run.model, *options, "-o", output))
 
-    run: Invocation | None
 
-    def harden(self) -> Step:
-        advice = "Train it against the attack and audit it afresh. If you have, this eps may be too large."
-        if self.run is None or ".py:" in self.run.model:
-            return Step(advice, "bq.train(model, data, defense=bq.defenses.Adversarial(threat))")
-        options = "--from", self.run.model, "--defense", "adversarial", *self.run.threat
-        return Step(advice, _command("train", *self.run.data, *options, "-o", self._fresh("hardened")))
+def prove(audit: AuditRecord) -> Step:
+    advice, run = "An attack that fails proves nothing. Train a provable model.", audit.invocation
+    if run is None and audit.proof is None:
+        code = "bq.certify_smoothed(model, data.x_test, data.y_test, sigma=threat.eps, scale=threat.scale)"
+        return Step("This model admits no exact proof. Smoothing covers any model.", _python(audit, code))
+    if run is None:
+        code = "provable = bq.models.reuploading(data)\n"
+        code += "bq.train(provable, data, defense=bq.defenses.Certified(threat))"
+        return _training(audit, advice, _python(audit, code))
+    options = "--defense", "certified", *run.threat
+    return _training(audit, advice, _new_model("train", run, "certified", *options))
 
-    def prove(self) -> Step:
-        advice = "An attack that fails proves nothing. Train a provable model."
-        if self.run is None:
-            training = "bq.train(model, data, defense=bq.defenses.Certified(threat))"
-            return Step(advice, f"model = bq.models.reuploading(data); {training}")
-        options = "--defense", "certified", *self.run.threat
-        return Step(advice, _command("train", *self.run.new_data, *options, "-o", self._fresh("certified")))
 
-    def smooth(self) -> Step:
-        advice = "This model admits no exact proof. Randomised smoothing covers any model."
-        return Step(advice, "bq.certify_smoothed(model, data.x_test, data.y_test, sigma=0.25)")
+def guard(audit: AuditRecord, accuracy: float) -> Step:
+    advice, run = "Keep it so: make your tests fail if it slips.", audit.invocation
+    least = f"{math.floor(100 * accuracy) / 100:g}"
+    if run is None:
+        code = f"assert bq.audit(model, data, threat, theft=False).certified_accuracy >= {least}"
+        return Step(advice, _python(audit, code))
+    options = *run.threat, "--min-certified-accuracy", least, "--no-theft", "--out", "check"
+    return Step(advice, _command("audit", run.model, *run.data, *options))
 
-    def guard(self, accuracy: float) -> Step:
-        advice = "Keep it so: make your tests fail if it slips."
-        least = f"{math.floor(100 * accuracy) / 100:g}"
-        if self.run is None:
-            return Step(advice, f"assert bq.audit(model, data, threat).certified_accuracy >= {least}")
-        words = [self.run.model, *self.run.data, *self.run.threat, "--min-certified-accuracy", least]
-        return Step(advice, _command("audit", *words, "--out", "report"))
 
-    def seal(self) -> Step:
-        advice = "Before you host a model, train a sealed one."
-        if self.run is None:
-            return Step(advice, "pair = bq.train_split(data)")
-        return Step(advice, _command("split", *self.run.new_data, "-o", self._fresh("sealed")))
+def seal(audit: AuditRecord) -> Step:
+    advice = "Before you host a model, train a sealed one"
+    if audit.invocation is None:
+        return Step(f"{advice}, on data loaded with stratify=False.", "pair = bq.train_split(data)")
+    return Step(f"{advice}.", _new_model("split", audit.invocation, "sealed"))
 
-    def _fresh(self, stem: str) -> str:
-        """Name a model file that is not the one audited."""
-        taken = self.run is not None and self.run.model.endswith(f"{stem}.safetensors")
-        return f"{stem}{'-2' if taken else ''}.safetensors"
+
+def ration(audit: AuditRecord) -> Step:
+    advice = "A copy can still be trained on its answers, so limit who may ask, and how often."
+    run = audit.invocation
+    if run is None or ".py:" in run.model:
+        return Step(advice)
+    return Step(advice, _command("serve", run.model, "--class-only", "--rate", "10"))
+
+
+def _training(audit: AuditRecord, advice: str, code: str) -> Step:
+    """Give no code if the audit had test rows alone, since it would train on them."""
+    if audit.data.n_train:
+        return Step(advice, code)
+    return Step(f"{advice} Use its training data for that, and keep these rows for testing.")
+
+
+def _python(audit: AuditRecord, code: str) -> str:
+    start = "threat = bq.auditing.relative_threat(data.schema)\n" if audit.default_threat else ""
+    return start + code
+
+
+def _new_model(command: str, run: Invocation, stem: str, *options: str) -> str:
+    """Return a command that saves a model under another name than the one audited."""
+    output = f"{stem}{'-2' if PurePath(run.model).stem == stem else ''}.safetensors"
+    return _command(command, *run.new_data, *options, "-o", output)
 
 
 def _command(*words: str) -> str:

@@ -1,13 +1,15 @@
 """An audit's verdict and figures for a terminal."""
 
+from textwrap import indent
+
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from bulwarq.report.verdict import Answer, answers, warnings
+from bulwarq.report.verdict import Answer, answers
 from bulwarq.report.words import compared, threat_in_full
 from bulwarq.results.audit import AuditRecord
-from bulwarq.text import percent, span, visible
+from bulwarq.text import counted, percent, span, visible
 
 _COLOURS = {"bad": "red", "mixed": "yellow", "good": "green", "unknown": "default"}
 
@@ -23,18 +25,16 @@ def summary(audit: AuditRecord) -> RenderableType:
         *(Text(visible(note), "dim") for note in notes),
         *(
             Text(visible(f"Warning: {found.title}. {found.meaning}"), "yellow")
-            for found in warnings(audit.evaluation)
+            for found in audit.evaluation.warnings
         ),
     )
     return Group("", _answer(fooling), "", _answer(stealing), "", details, "")
 
 
 def next_steps(audit: AuditRecord) -> list[str]:
-    """Return advice and commands as lines, which must be printed unwrapped so that they can be copied."""
+    """Return each step's advice and command, which must be printed unwrapped so that they can be copied."""
     steps = [answer.step for answer in answers(audit) if answer.step]
-    return [
-        visible(line) for step in steps for line in (f"Next: {step.advice}", f"  {step.code}") if line.strip()
-    ]
+    return [visible(f"Next: {step.advice}\n{indent(step.code, '  ')}".strip()) for step in steps]
 
 
 def _answer(answer: Answer) -> RenderableType:
@@ -43,17 +43,19 @@ def _answer(answer: Answer) -> RenderableType:
 
 
 def _accuracies(audit: AuditRecord) -> Table:
-    table = Table(f"Accuracy on {audit.data.n_test:,} rows", box=None, pad_edge=False)
+    table = Table(counted(audit.data.n_test, "test row"), box=None, pad_edge=False)
     columns = []
     for name, robustness in compared(audit).items():
-        table.add_column(name, justify="right")
+        table.add_column(name or "Accuracy", justify="right")
         table.add_column("95% interval", style="dim", header_style="dim")
         evaluation, proof = robustness.evaluation, robustness.proof
         columns.append(
             [
                 (percent(evaluation.clean_accuracy), span(evaluation.clean_interval)),
                 (percent(evaluation.robust_accuracy), span(evaluation.robust_interval)),
-                (percent(proof.certified_accuracy), span(proof.certified_interval)) if proof else ("-", ""),
+                (percent(proof.certified_accuracy), span(proof.certified_interval))
+                if proof
+                else ("none", ""),
             ]
         )
     for row, *cells in zip(

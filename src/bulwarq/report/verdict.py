@@ -4,16 +4,18 @@ from functools import partial
 from statistics import fmean
 from typing import Literal, NamedTuple
 
-from bulwarq.report.steps import Step, Steps
+from bulwarq.report import steps
+from bulwarq.report.steps import Step
 from bulwarq.report.words import enough_for_most, threat_in_brief
 from bulwarq.results.audit import AuditRecord
 from bulwarq.results.certification import Certification
-from bulwarq.results.evaluation import Evaluation, Finding
+from bulwarq.results.evaluation import Evaluation
 from bulwarq.results.theft import TheftAudit
 from bulwarq.text import counted, percent, points, visible
 
 Tone = Literal["bad", "mixed", "good", "unknown"]
-_CIRCUITS = {"stiq": "STIQ", "sealed": "sealed"}
+_FOOLED, _STOLEN = "Can it be fooled?", "Can it be stolen?"
+_PROTECTED = {"stiq": "under STIQ", "sealed": "if sealed"}
 _RARELY, _OFTEN = 0.05, 0.25  # shares of the rows that a model gets right
 _MANY_SHOTS = 100_000  # far more than anyone would choose unwarned
 
@@ -41,13 +43,9 @@ class Tally(NamedTuple):
     @property
     def frequency(self) -> str:
         """How often an attack works."""
-        return (
-            "rarely"
-            if self.fooled < _RARELY * self.right
-            else "sometimes"
-            if self.fooled < _OFTEN * self.right
-            else "often"
-        )
+        if self.fooled < _RARELY * self.right:
+            return "rarely"
+        return "sometimes" if self.fooled < _OFTEN * self.right else "often"
 
 
 def tally(evaluation: Evaluation, proof: Certification | None) -> Tally:
@@ -55,15 +53,6 @@ def tally(evaluation: Evaluation, proof: Certification | None) -> Tally:
     proved = 0 if proof is None else int((proof.certified & standing).sum())
     unbroken, wrong = int(standing.sum()) - proved, evaluation.broken_by.count("clean")
     return Tally(proved, unbroken, len(standing) - proved - unbroken - wrong, wrong)
-
-
-def fooled_rows(evaluation: Evaluation) -> list[int]:
-    """Return the rows that the model had right until they were attacked."""
-    return [row for row, attack in enumerate(evaluation.broken_by) if attack not in (None, "clean")]
-
-
-def warnings(evaluation: Evaluation) -> list[Finding]:
-    return [finding for finding in evaluation.findings if finding.severity == "warning"]
 
 
 def answers(audit: AuditRecord) -> tuple[Answer, Answer]:
@@ -76,9 +65,9 @@ def plain_verdict(audit: AuditRecord) -> str:
 
 
 def _fooling(audit: AuditRecord) -> Answer:
-    evaluation, steps = audit.evaluation, Steps(audit.invocation)
+    evaluation = audit.evaluation
     rows, clean = tally(evaluation, audit.proof), percent(evaluation.clean_accuracy)
-    answer = partial(Answer, "Can it be fooled?")
+    answer = partial(Answer, _FOOLED)
     if useless(evaluation):
         reason = f"With no attack it is right on {clean} of the test rows, no better than a fixed answer."
         return answer("It does not work yet.", "bad", reason, Step("Check the data, and train it again."))
@@ -88,16 +77,14 @@ def _fooling(audit: AuditRecord) -> Answer:
 
     reason = _under_attack(audit, rows)
     if rows.frequency != "rarely":
-        step = steps.harden()
-    elif audit.proof is None:
-        step = steps.smooth()
-    elif rows.unbroken < _RARELY * rows.right:
-        step = steps.guard(audit.proof.certified_interval.low)
+        step = steps.harden(audit)
+    elif audit.proof and rows.unbroken < _RARELY * rows.right:
+        step = steps.guard(audit, audit.proof.certified_interval.low)
     else:
-        step = steps.prove()
+        step = steps.prove(audit)
     if not rows.fooled:
         word = "Not by these attacks." if rows.unbroken else "Not on these rows."
-        return answer(word, "mixed" if warnings(evaluation) else "good", reason, step)
+        return answer(word, "mixed" if evaluation.warnings else "good", reason, step)
     word = f"Yes, {rows.frequency}."
     if (
         audit.before
@@ -118,12 +105,12 @@ def useless(evaluation: Evaluation) -> bool:
 
 def _under_attack(audit: AuditRecord, rows: Tally) -> str:
     evaluation = audit.evaluation
-    clean, attacked = percent(evaluation.clean_accuracy), percent(evaluation.robust_accuracy)
-    verb = "falls" if evaluation.robust_accuracy < evaluation.clean_accuracy else "goes"  # as shots vary
-    change = f"stays at {clean}" if clean == attacked else f"{verb} from {clean} to {attacked}"
-    sentences = [f"Under {threat_in_brief(evaluation.threat, audit.data)}, accuracy {change}."]
+    change = f"accuracy {_change(evaluation)}"
     if audit.before is not None:
-        sentences += [f"The earlier model kept {percent(audit.before.evaluation.robust_accuracy)}."]
+        change = (
+            f"the earlier model's accuracy {_change(audit.before.evaluation)}. Now it {_change(evaluation)}"
+        )
+    sentences = [f"Under {threat_in_brief(evaluation.threat, audit.data)}, {change}."]
     if rows.proved and (proof := audit.proof):
         hedge = ", bar rare bad luck with the shots" if proof.shots else ""
         limit = f"below {percent(rows.proved / sum(rows))}" if rows.unbroken else "lower"
@@ -137,60 +124,55 @@ def _under_attack(audit: AuditRecord, rows: Tally) -> str:
         sentences += [
             f"Nothing is proved{' at this size' if audit.proof else ''}, so a stronger attack may do more."
         ]
-    if found := warnings(evaluation):
+    if found := evaluation.warnings:
         sentences += [f"Read the {counted(len(found), 'warning')} below before you rely on this."]
     return " ".join(sentences)
 
 
+def _change(evaluation: Evaluation) -> str:
+    clean, attacked = percent(evaluation.clean_accuracy), percent(evaluation.robust_accuracy)
+    verb = "falls" if evaluation.robust_accuracy < evaluation.clean_accuracy else "goes"  # as shots vary
+    return f"stays at {clean}" if clean == attacked else f"{verb} from {clean} to {attacked}"
+
+
 def _stealing(audit: AuditRecord) -> Answer:
-    answer, steps = partial(Answer, "Can it be stolen?"), Steps(audit.invocation)
     if audit.theft is None:
-        return answer("Not tested.", "unknown", audit.no_theft or "", None)
+        return Answer(_STOLEN, "Not tested.", "unknown", audit.no_theft or "", None)
     *others, theft = audit.theft.audits
     if theft.kind == "sealed" and others:
         *gains, last = (
-            f"{points(each.advantage)} from {_CIRCUITS.get(each.kind, 'unprotected')} circuits"
-            + (" (within noise)" if each.advantage and each.interval.low <= 0 <= each.interval.high else "")
-            for each in audit.theft.audits
+            f"{_gain(each)} {_PROTECTED.get(each.kind, 'if unprotected')}" for each in audit.theft.audits
         )
         reason = (
-            f"On {audit.theft.data.name}, a thief with {counted(theft.headline.labels, 'label')} a class "
-            f"gains, in points of accuracy, {', '.join(gains)} and {last}."
-        ) + "".join(f" {_leak_in_words(each)}" for each in others if each.kind == "stiq")
-        return answer("Yes, unless it is sealed.", "good", reason, steps.seal())
-    if theft.kind == "sealed":
-        reason = f"Sealed circuits never depend on your labels. {_gain(theft)}"
-        advice = "Limit who may query it, since a copy can still be trained on its answers."
-        return answer("Not from its circuits.", "good", reason, Step(advice))
-    if theft.kind == "stiq":
-        return answer("In part.", "mixed", f"{_leak_in_words(theft)} {_gain(theft)}", steps.seal())
-    reason = (
-        "Whoever runs its circuit sees the trained weights, and with the head too has the whole model. "
-        + _gain(theft)
+            f"On {audit.theft.data.name}, stolen circuits give a thief with "
+            f"{counted(theft.headline.labels, 'label')} a class {', '.join(gains)} and {last}."
+        ) + "".join(f" {_leak(each)}" for each in others if each.kind == "stiq")
+        return Answer(_STOLEN, "Yes, unless it is sealed.", "mixed", reason, steps.seal(audit))
+    step = steps.ration if theft.kind == "sealed" else steps.seal
+    return stolen(theft)._replace(step=step(audit))
+
+
+def stolen(theft: TheftAudit) -> Answer:
+    """Say whether one model can be stolen."""
+    gain, answer = theft.headline, partial(Answer, _STOLEN, step=None)
+    measured = (
+        f"With {counted(gain.labels, 'label')} a class, a thief reaches {percent(gain.thief_accuracy)} with "
+        f"the {'circuits' if theft.n_shares > 1 else 'circuit'} and {percent(gain.control_accuracy)} "
+        f"without: {_gain(theft)}."
     )
-    return answer("Yes, if it is hosted.", "bad", reason, steps.seal())
+    if theft.kind == "sealed":
+        return answer("Not from its circuits.", "good", f"They never depend on your labels. {measured}")
+    if theft.kind == "stiq":
+        return answer("In part.", "mixed", f"{_leak(theft)} {measured}")
+    return answer("Yes, if it is hosted.", "bad", f"Whoever runs its circuit sees its weights. {measured}")
 
 
 def _gain(theft: TheftAudit) -> str:
-    gain = theft.headline
+    return f"a gain of {points(theft.advantage)[1:]} points" if theft.interval.low > 0 else "no clear gain"
+
+
+def _leak(theft: TheftAudit) -> str:
     return (
-        f"With {counted(gain.labels, 'label')} a class, a thief reaches {percent(gain.thief_accuracy)} with "
-        f"the {'circuits' if theft.n_shares > 1 else 'circuit'} and {percent(gain.control_accuracy)} without"
-        + (
-            f": a gain of {points(gain.advantage)[1:]} points."
-            if gain.interval.low > 0
-            else ": no clear gain."
-        )
+        f"With no labels, one STIQ share and its head reach {percent(theft.leak or 0)}; "
+        f"chance is {percent(theft.chance)}."
     )
-
-
-def _leak_in_words(theft: TheftAudit) -> str:
-    return (
-        f"With no labels, one STIQ share and its head score up to {percent(leak(theft))}, where a fixed "
-        f"answer scores {percent(theft.chance)}."
-    )
-
-
-def leak(theft: TheftAudit) -> float:
-    """Return the best accuracy that one share with its head gives a thief who has no labels."""
-    return max(max(share.raw, share.negated, share.centred) for share in theft.shares)

@@ -1,6 +1,7 @@
 """What the report calls things, and how it states a threat."""
 
 import math
+import re
 from collections.abc import Callable
 
 from torch import Tensor
@@ -61,6 +62,11 @@ def enough_for_most(shots: Tensor) -> int:
     """Return the shots that nine in ten rows need at most, or 0 if there is no such number."""
     most = float(shots.sort().values[math.ceil(0.9 * len(shots)) - 1]) if len(shots) else 0
     return math.ceil(most) if math.isfinite(most) else 0
+
+
+def phrases(line: str) -> list[str]:
+    """Cut a line of code where it may wrap, which is never between an option and its value."""
+    return re.findall(r"--?\w\S* [^- ][^ ]*|[^ ]+| ", line)
 
 
 def attack_name(attack: str) -> str:

@@ -86,6 +86,7 @@ class AuditRecord(Result):
 
     format: Literal[1] = 1
     data: DataRecord
+    default_threat: bool = False  # the caller gave none
     robustness: Robustness
     before: Robustness | None = None  # an earlier model, on the same rows and under the same threat
     theft: Theft | None = None

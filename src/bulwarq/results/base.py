@@ -4,17 +4,34 @@ import platform
 from functools import cache
 from importlib import import_module
 from importlib.metadata import version
-from typing import Annotated, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
+import numpy as np
+import torch
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator
 from scipy.special import betaincinv
-from torch import Tensor, as_tensor
+from torch import Tensor
 
 from bulwarq.threats import Threat
 from bulwarq.version import __version__
 
-# A tensor in Python and nested lists in JSON.
-Values = Annotated[Tensor, PlainValidator(as_tensor), PlainSerializer(Tensor.tolist, when_used="json")]
+
+def _values(values: Any) -> Tensor:
+    """Read numbers back exactly, or an attacked input could round out of its threat."""
+    if isinstance(values, Tensor):
+        return values
+    wide = torch.from_numpy(np.array(values))
+    return wide.float() if wide.is_floating_point() and (wide.float() == wide).all() else wide
+
+
+def _reals(values: Any) -> Tensor:
+    return torch.from_numpy(np.array(values.tolist() if isinstance(values, Tensor) else values, np.float64))
+
+
+# Tensors in Python and nested lists in JSON. `Reals` are always float64, and may be infinite.
+_AS_LISTS = PlainSerializer(Tensor.tolist, when_used="json")
+Values = Annotated[Tensor, PlainValidator(_values), _AS_LISTS]
+Reals = Annotated[Tensor, PlainValidator(_reals), _AS_LISTS]
 
 
 class Record(BaseModel):
@@ -35,7 +52,14 @@ class Result(Record):
     seed: int | None = None
     versions: dict[str, str] = Field(default_factory=lambda: dict(_versions()), repr=False)
 
-    def _repr_html_(self) -> str | None:
+    def __eq__(self, other: object) -> bool:
+        """Compare what is stored, since `==` on the tensors in it has no truth value."""
+        return isinstance(other, type(self)) and self.model_dump_json() == other.model_dump_json()
+
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())
+
+    def _repr_html_(self) -> str:
         # Imported by name and only on demand, since presentation lies above results.
         return import_module("bulwarq.report.notebook").fragment(self)  # type: ignore[no-any-return]
 

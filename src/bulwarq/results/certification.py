@@ -1,25 +1,16 @@
 """What was proved of a model, and, apart from that, what holds with high confidence of its smoothed twin."""
 
 from collections import Counter
-from typing import Annotated, Any, Literal
+from typing import Literal
 
-import numpy as np
 import torch
-from pydantic import Field, PlainSerializer, PlainValidator
+from pydantic import Field
 from torch import Tensor
 
-from bulwarq.results.base import Interval, Record, Result, ThreatRecord, Values, binomial_interval
+from bulwarq.results.base import Interval, Reals, Record, Result, ThreatRecord, Values, binomial_interval
 
 Outcome = Literal["proved", "broken", "undecided"]
 Method = Literal["lipschitz", "angle", "second order", "branch and bound", "misclassified", "attack", "none"]
-
-
-def _reals(values: Any) -> Tensor:
-    return torch.from_numpy(np.array(values.tolist() if isinstance(values, Tensor) else values, np.float64))
-
-
-# Like `Values`, but float64 with its infinities, since a radius must not grow on its way through JSON.
-Reals = Annotated[Tensor, PlainValidator(_reals), PlainSerializer(Tensor.tolist, when_used="json")]
 
 
 class Lipschitz(Record):
@@ -134,9 +125,7 @@ class SmoothedCertification(_Radii):
     covers: Literal["the smoothed model"] = "the smoothed model"
     confidence: float
     sigma: float
-    scale: (
-        float | tuple[float, ...]
-    )  # the noise of a feature is sigma times its scale; radii are in that unit
+    scale: float | tuple[float, ...]  # a feature's noise is sigma times this; radii are in that unit
     n_select: int
     n_certify: int
     votes: Values = Field(repr=False)  # of `n_certify` draws, those for the class that was selected

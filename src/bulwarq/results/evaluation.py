@@ -81,6 +81,16 @@ class Evaluation(Result):
     def n_samples(self) -> int:
         return len(self.labels)
 
+    @property
+    def fooled_rows(self) -> list[int]:
+        """The rows that the model had right until they were attacked."""
+        return [row for row, attack in enumerate(self.broken_by) if attack not in (None, "clean")]
+
+    @property
+    def warnings(self) -> list[Finding]:
+        """The findings that mean that the figures may flatter the model."""
+        return [finding for finding in self.findings if finding.severity == "warning"]
+
 
 class Transfer(Result):
     """`accuracy[i][j]` is the accuracy of model j on inputs made to fool model i."""

@@ -58,6 +58,7 @@ class Study(Result):
 
     name: str
     seeds: tuple[int, ...]
+    threats: dict[str, tuple[str, float]] = Field(default_factory=dict)  # norm, and eps as a share of range
     computed: int
     reused: int
     failures: tuple[Remark, ...]

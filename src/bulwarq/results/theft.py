@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from bulwarq.errors import InputError
 from bulwarq.results.base import Interval, Record, Result
 
 Access = Literal["circuit", "circuit and head", "all circuits", "all circuits and heads"]
@@ -95,6 +96,14 @@ class TheftAudit(Result):
     def placebo(self) -> float:
         return self.headline.placebo
 
+    @property
+    def leak(self) -> float | None:
+        """The best accuracy that one share with its head gives a thief who has no labels."""
+        return max((max(share.raw, share.negated, share.centred) for share in self.shares), default=None)
+
     def curve(self, access: Access) -> TheftCurve:
         """Return the curve for one kind of access."""
-        return {curve.access: curve for curve in self.curves}[access]
+        curves = {curve.access: curve for curve in self.curves}
+        if access not in curves:
+            raise InputError(f"This audit has no curve for {access!r}. Choose from {list(curves)}.")
+        return curves[access]

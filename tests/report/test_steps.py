@@ -1,0 +1,86 @@
+"""What a report says to run next runs as it stands."""
+
+import copy
+import shlex
+from pathlib import Path
+
+import pytest
+
+import bulwarq as bq
+from bulwarq.auditing import Audit
+from bulwarq.cli import main
+from bulwarq.report import steps
+from tests.hostile import write_table
+
+OWN_MODULE = "import torch\ndef build(): return torch.nn.Linear(4, 3)"
+
+
+def run(command):
+    program, *words = shlex.split(command)
+    with pytest.raises(SystemExit) as ending:
+        main(words)
+    assert (program, ending.value.code) == ("bulwarq", 0)
+
+
+def audited(words):
+    run(f"bulwarq audit {words} --no-theft --out report")
+    return Audit.model_validate_json(Path("report/report.json").read_text("utf-8"))
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_commands_run_and_keep_the_columns_and_every_earlier_model():
+    write_table(Path("my table.csv"))
+    columns = "--label kind --ignore site --fixed width"
+    run(f"bulwarq train 'my table.csv' {columns} --layers 2 -o sealed.safetensors")
+    first = Path("sealed.safetensors").read_bytes()
+    audit = audited("sealed.safetensors 'my table.csv' --eps 0.05")
+    for step in steps.harden(audit), steps.prove(audit), steps.seal(audit):
+        run(step.code)
+    run(steps.guard(audit, audit.certified_accuracy).code)
+    run(steps.harden(audited("sealed-hardened.safetensors 'my table.csv'")).code)
+    schemas = [bq.load(path).schema for path in Path().glob("*.safetensors")]
+    assert [(schema.n_features, schema.fixed_features) for schema in schemas] == [(3, (2,))] * 5
+    assert Path("sealed.safetensors").read_bytes() == first
+
+
+def test_a_sealed_model_can_be_hardened_and_served(mocker):
+    serving = mocker.patch("bulwarq.serve.Server")
+    run("bulwarq split iris -o pair.safetensors")
+    audit = audited("pair.safetensors iris")
+    run(steps.harden(audit).code)
+    run(steps.ration(audit).code)
+    assert bq.load("pair-hardened.safetensors").kind == "sealed"
+    assert serving.call_args.kwargs["class_only"]
+
+
+def test_a_module_of_the_users_own_gets_a_command_too():
+    Path("mine.py").write_text(OWN_MODULE)
+    run(steps.harden(audited("mine.py:build iris")).code)
+    assert Path("hardened.safetensors").exists()
+
+
+def test_python_runs_though_no_threat_was_given(table_audit, table_model, table):
+    unproved = table_audit.model_copy(
+        update={"robustness": table_audit.robustness.model_copy(update={"proof": None})}
+    )
+    guard = steps.guard(table_audit, table_audit.proof.certified_interval.low)
+    for step in (
+        guard,
+        steps.harden(table_audit),
+        *map(steps.prove, (table_audit, unproved)),
+        steps.seal(unproved),
+    ):
+        model = copy.deepcopy(table_model)
+        names = {"bq": bq, "model": model, "data": table}
+        assert "bq." in step.code
+        exec(step.code, names)
+        assert names["model"] is model
+
+
+def test_nothing_is_to_be_trained_on_test_rows(table_audit):
+    test_rows = table_audit.model_copy(update={"data": table_audit.data.model_copy(update={"n_train": 0})})
+    assert [step(test_rows).code for step in (steps.harden, steps.prove)] == ["", ""]
