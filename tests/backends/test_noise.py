@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from qiskit import QuantumCircuit
 from qiskit.quantum_info import PTM as TransferMatrix  # noqa: N811
-from qiskit.quantum_info import Kraus, Operator, average_gate_fidelity
+from qiskit.quantum_info import Kraus, Operator, Pauli, average_gate_fidelity
 from qiskit_aer import AerSimulator, noise
 from qiskit_ibm_runtime.fake_provider import FakeKyoto, FakeManilaV2
 from scipy import stats
@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import bulwarq as bq
 from bulwarq.backends.measurement import groups_of
 from bulwarq.circuits import Circuit, Slot, op
-from bulwarq.convert.to_qiskit import qiskit_circuit, qiskit_observable
+from bulwarq.convert.to_qiskit import qiskit_circuit
 from bulwarq.engine import density
 from bulwarq.errors import InputError, LimitError
 from tests.random_circuits import (
@@ -47,7 +47,7 @@ def aer_values(circuit, angles, observables, state):
             noisy.append(noise.amplitude_damping_error(NOISE.amplitude_damping[qubit]), [qubit])
             noisy.append(noise.phase_damping_error(NOISE.phase_damping), [qubit])
     for index, letters in enumerate(observables):
-        noisy.save_expectation_value(qiskit_observable(letters), range(3), label=str(index))
+        noisy.save_expectation_value(Pauli(letters[::-1]), range(3), label=str(index))
     data = AerSimulator(method="density_matrix").run(noisy, shots=1).result().data()
     return [data[str(index)] for index in range(len(observables))]
 

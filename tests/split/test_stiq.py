@@ -61,3 +61,9 @@ def test_the_loss_is_the_papers(digits, divergence, formula):
     x, y = digits.x_test, digits.y_test
     a, b = (share(x) for share in pair.shares)
     torch.testing.assert_close(pair.loss(x, y), F.cross_entropy((a + b) / 2, y) + 0.3 * formula(a, b).mean())
+
+
+def test_a_loss_takes_arrays(stiq, digits):
+    x, y = digits.x_test, digits.y_test
+    for model in stiq, stiq.shares[0]:
+        assert model.loss(x.numpy(), y.numpy()) == model.loss(x, y)

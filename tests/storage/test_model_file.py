@@ -68,13 +68,15 @@ def test_the_documented_format_is_enough_to_write_a_file(path):
 
 
 def test_loading_and_training_import_nothing_heavy(path):
+    stored = sorted(Path(__file__).parent.glob("format-1/*.safetensors"))
     code = (
-        "import sys, bulwarq as bq, torch; model = bq.load(sys.argv[1])\n"
-        "x, y = torch.rand(3, 7, 7), [0, 1, 2]\n"
-        "bq.train(model, bq.Dataset.from_arrays(x, y, x, y), epochs=1)\n"
+        "import sys, bulwarq as bq, torch; model, *_ = map(bq.load, sys.argv[1:])\n"
+        "x, y = torch.rand(12, 7, 7), [0, 1, 2] * 4\n"
+        "bq.train(model, data := bq.Dataset.from_arrays(x, y, x, y), epochs=1)\n"
+        "bq.save(bq.train_split(data), sys.argv[1])\n"
         "print([name for name in ('torch._dynamo', 'sympy', 'sklearn', 'pandas') if name in sys.modules])"
     )
-    assert subprocess.check_output([sys.executable, "-c", code, path], text=True).strip() == "[]"
+    assert subprocess.check_output([sys.executable, "-c", code, path, *stored], text=True).strip() == "[]"
 
 
 def test_a_newer_file_asks_for_an_upgrade(path):

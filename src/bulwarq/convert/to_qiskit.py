@@ -17,7 +17,6 @@ with needs_extra("qiskit"):
     from qiskit import QuantumCircuit, transpile
     from qiskit.circuit import Parameter, ParameterVector
     from qiskit.circuit.library import StatePreparation
-    from qiskit.quantum_info import SparsePauliOp
 
 # Qiskit's name for each gate with the same matrix. It has no Rot, which is written as its three factors.
 QISKIT_NAMES = {
@@ -69,11 +68,6 @@ def qiskit_circuit(circuit: Circuit, angles: Sequence[Any]) -> QuantumCircuit:
         else:
             getattr(result, QISKIT_NAMES[operation.gate])(*values, *operation.qubits)
     return result
-
-
-def qiskit_observable(letters: str) -> SparsePauliOp:
-    """Return one of our Pauli strings as Qiskit's operator on the same qubits."""
-    return SparsePauliOp(letters[::-1])
 
 
 def affine_angles(matrix: NDArray[Any], offsets: NDArray[Any]) -> list[Any]:

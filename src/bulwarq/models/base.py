@@ -90,9 +90,10 @@ class Classifier(nn.Module, ABC):
             raise InputError(f"x has type {x.dtype}, but this model takes real numbers.")
         return x.flatten(1).to(self.like)  # type: ignore[no-any-return]
 
-    def loss(self, x: ArrayLike, y: Tensor) -> Tensor:
+    def loss(self, x: ArrayLike, y: ArrayLike) -> Tensor:
         """Return what plain training minimises."""
-        return F.cross_entropy(loss_logits(self(x)), y) + self.penalty(x)
+        logits = loss_logits(self(x))
+        return F.cross_entropy(logits, as_tensor(y, "y").to(logits.device)) + self.penalty(x)
 
     def penalty(self, x: ArrayLike) -> Tensor | float:
         """Return the part of `loss` that training keeps under any defence."""

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from bulwarq.data import Dataset
 from bulwarq.errors import InputError
 
-_EXACT_FEATURES = 1024  # beyond this, scikit-learn may choose a randomised solver
+_EXACT_FEATURES = 1024  # beyond this, scikit-learn chooses a solver, perhaps a randomised one
 _FLAT = 1e-6  # a component this much narrower than the widest is rounding error
 
 
@@ -72,14 +72,19 @@ def _gains(rows: Tensor, data: Dataset) -> Tensor:
 
 
 def _axes(rows: Tensor, data: Dataset, n_components: int) -> Tensor:
-    from sklearn.decomposition import PCA
-
     if n_components >= len(rows):
         raise InputError(
             f"{n_components} principal components need more training rows than {len(rows)}. "
             "Lower n_components."
         )
     gains = _gains(rows, data)
-    solver = "covariance_eigh" if rows.shape[1] <= _EXACT_FEATURES else "auto"
-    pca = PCA(n_components, svd_solver=solver, random_state=0).fit((rows * gains).numpy())
-    return torch.from_numpy(pca.components_) * gains
+    if rows.shape[1] > _EXACT_FEATURES:
+        from sklearn.decomposition import PCA
+
+        return (
+            torch.from_numpy(PCA(n_components, random_state=0).fit((rows * gains).numpy()).components_)
+            * gains
+        )
+    # Importing scikit-learn would take longer than training does. The signs are those that it gives.
+    axes: Tensor = torch.linalg.eigh((rows * gains).T.cov()).eigenvectors.T.flip(0)[:n_components]
+    return axes * axes.gather(1, axes.abs().argmax(1, keepdim=True)).sign() * gains

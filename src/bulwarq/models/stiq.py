@@ -16,7 +16,7 @@ from bulwarq.errors import InputError
 from bulwarq.models.base import Recipe
 from bulwarq.models.hybrid_model import Hybrid
 from bulwarq.models.split import SplitConfig, SplitModel
-from bulwarq.tensors import ArrayLike
+from bulwarq.tensors import ArrayLike, as_tensor
 
 Aggregator = Literal["mean", "sum", "max", "product"]
 Outputs = Literal["logits", "probabilities"]
@@ -66,10 +66,11 @@ class Stiq(SplitModel):
     def combine(self, expectations: Sequence[Tensor]) -> Tensor:
         return self._aggregate(self._share_logits(expectations))
 
-    def loss(self, x: ArrayLike, y: Tensor) -> Tensor:
+    def loss(self, x: ArrayLike, y: ArrayLike) -> Tensor:
         """Return the paper's total loss, from one run of each share."""
         logits = self._share_logits(self._measure(self.rows(x)))
-        return F.cross_entropy(self._aggregate(logits), y.to(logits.device)) + self._penalty(logits)
+        labels = as_tensor(y, "y").to(logits.device)
+        return F.cross_entropy(self._aggregate(logits), labels) + self._penalty(logits)
 
     def penalty(self, x: ArrayLike) -> Tensor:
         """Return the term that keeps the shares apart, to add to a loss of one's own."""

@@ -22,7 +22,7 @@ CLASSES = {
     "sealed": "Sealed",
     "imported": "Imported",
 }
-_FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.full, torch.eye, torch.rand, torch.randn}
+_FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn}
 _PRECISIONS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 
 
@@ -50,10 +50,12 @@ class _Allowance(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _FACTORIES:
+        if func is torch.eye:  # on the meta device it would load torch's compiler, which takes seconds
+            self.left -= args[0] * args[-1]
+        elif func in _FACTORIES:
             self.left -= func(*args, **kwargs | {"device": "meta"}).numel()
-            if self.left < 0:
-                raise ValueError("It describes a far larger model than it holds.")
+        if self.left < 0:
+            raise ValueError("It describes a far larger model than it holds.")
         return func(*args, **kwargs)
 
 
