@@ -98,3 +98,19 @@ def test_a_threat_projects_steps_and_samples():
     assert threat.direction(far)[0].tolist() == pytest.approx([0.6, 0.8])
     assert threat.distance(x, far) == 5
     assert 0 < threat.distance(x, threat.sample(x)) <= 1
+
+
+def test_a_threat_needs_a_model_only_for_the_bounds_that_it_leaves_out():
+    x = torch.tensor([[0.95, 0.5]])
+    assert bq.Linf(0.25, bounds=(0, 1)).project(x, x + 1).tolist() == [[1, 0.75]]
+    with pytest.raises(bq.BulwarqError, match="for_model"):
+        bq.Linf(0.25).project(x, x + 1)
+
+
+@given(st.sampled_from(THREATS), st.integers(0, 999))
+def test_some_rows_of_a_ball_keep_their_own_boxes(kind, seed):
+    ball, rows = random_ball(kind, seed, 0.3)[0], torch.tensor([2, 2, 0])
+    fresh, smaller = ball[rows].box, ball.resized(ball.radius / 2).box
+    assert all(map(torch.equal, fresh, (side[rows] for side in ball.box)))
+    assert all(map(torch.equal, fresh, ball[rows].box))
+    assert all(map(torch.equal, smaller, ball.resized(ball.radius / 2).box))

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
@@ -20,16 +20,25 @@ class Ball(ABC):
     bounds: tuple[Tensor, Tensor]  # [features] each
 
     def __getitem__(self, rows: Tensor | slice) -> Self:
-        return replace(self, centre=self.centre[rows], radius=self.radius[rows])
+        some = type(self)(self.centre[rows], self.radius[rows], self.stretch, self.bounds)
+        if "box" in vars(self):  # searches drop rows at every step, and picking beats rounding anew
+            vars(some)["box"] = self.box[0][rows], self.box[1][rows]
+        return some
 
     def resized(self, radius: Tensor) -> Self:
-        return replace(self, radius=radius)
+        return type(self)(self.centre, radius, self.stretch, self.bounds)
+
+    def moved_to(self, centre: Tensor) -> Self:
+        """Return balls of the same size around other points, in the precision of those."""
+        lower, upper = self.bounds
+        bounds = lower.to(centre), upper.to(centre)
+        return type(self)(centre, self.radius.to(centre), self.stretch.to(centre), bounds)
 
     @cached_property
     def box(self) -> tuple[Tensor, Tensor]:
         """The lowest and the highest value that each feature can be given."""
-        reach = self.radius * self.stretch
-        return self._moved(-reach), self._moved(reach)
+        reach, up = self.radius * self.stretch, self.centre.new_ones(())
+        return self._moved(reach, -up), self._moved(reach, up)
 
     def distance(self, points: Tensor) -> Tensor:
         """Return the smallest radius that reaches each point, [B]."""
@@ -63,11 +72,12 @@ class Ball(ABC):
     @abstractmethod
     def _size(self, step: Tensor) -> Tensor: ...
 
-    def _moved(self, step: Tensor) -> Tensor:
-        """Add `step` to the centre, rounding inwards: a large feature is coarser than a small step."""
-        points = self.centre + step
-        overshot = (points - self.centre).abs() > step.abs()
-        return torch.where(overshot, points.nextafter(self.centre), points).clamp(*self.bounds)
+    def _moved(self, size: Tensor, sign: Tensor) -> Tensor:
+        """Step from the centre, rounding inwards: a large feature is coarser than a small step."""
+        points = self.centre.addcmul(size, sign)
+        overshot = (points - self.centre).abs_().gt_(size)  # as numbers, since masks are slow
+        inwards = points.addcmul(overshot, sign, value=-torch.finfo(points.dtype).max)
+        return points.nextafter(inwards).clamp_(*self.bounds)
 
 
 class LinfBall(Ball):
@@ -75,7 +85,7 @@ class LinfBall(Ball):
         return points.clamp(*self.box)
 
     def furthest(self, gradient: Tensor) -> Tensor:
-        return self.step(self.centre, gradient, 2 * self.radius)
+        return self._moved(self.radius * self.stretch, gradient.sign())
 
     def direction(self, gradient: Tensor) -> Tensor:
         return gradient.sign() * self.stretch
@@ -124,7 +134,7 @@ class L2Ball(Ball):
 
     def _unblocked(self, points: Tensor, gradient: Tensor) -> Tensor:
         """Drop the parts of `gradient` that push against a bound already reached."""
-        return gradient * ((points + gradient.sign() * self.stretch).clamp(*self.bounds) != points)
+        return gradient * (points + gradient.sign() * self.stretch).clamp(*self.bounds).ne_(points)
 
     def _along(self, ray: Tensor, limit: float) -> Tensor:
         """Return the centre plus clip(t * ray), for the largest t up to `limit` that stays in the ball.
@@ -140,13 +150,13 @@ class L2Ball(Ball):
             wanted = t * ray
             step = wanted.clamp(*self._room)
             left = allowed - step.square().sum(1, keepdim=True)
-            slope = (squares * (step == wanted)).sum(1, keepdim=True)
+            slope = (squares * step.clone().eq_(wanted)).sum(1, keepdim=True)
             short = (left > 32 * precision.eps * allowed) & (slope > 0) & (t < limit)
             if not short.any():
                 break
             t = torch.where(short, (t.square() + left / slope).sqrt().clamp(max=limit), t)
         # A step that was clipped must land on its bound exactly, which the clamp in `_moved` sees to.
-        return self._moved(wanted * self.stretch)
+        return self._moved(wanted.abs() * self.stretch, wanted.sign())
 
 
 def _levelled(rows: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ class Threat:
     `bounds` are hard limits (lower, upper), each a number or one a feature. Left out, they are the
     model's own; None means none. `scale` stretches the ball for each feature, and 0 freezes one.
 
-    The methods take flat rows, [B, features], and need a threat that `for_model` returned.
+    The methods take flat rows, [B, features]. With `bounds` left out, call `for_model` first.
     """
 
     norm: ClassVar[Literal["linf", "l2"]]
@@ -55,28 +55,13 @@ class Threat:
         The model supplies omitted bounds and the features that no attacker can reach. Rows of `x`
         outside the bounds are refused, since clipping them would change the figures reported.
         """
-        rows = x.reshape(len(x), math.prod(x.shape[1:]))
         if self.eps > torch.finfo(torch.result_type(x, 1.0)).max:
             raise InputError(f"eps is {self.eps:g}, more than {x.dtype} can hold. Give a smaller one.")
         bounds = getattr(model, "bounds", None) if isinstance(self.bounds, str) else self.bounds
-        sides = (-math.inf, math.inf) if bounds is None else bounds
-        lower, upper = (_per_feature(side, x, "bounds") for side in sides)
-        if not (lower <= upper).all():
-            raise InputError(f"bounds are {bounds!r:.60}, but each lower one must be at most its upper one.")
-        scale = _per_feature(1 if self.scale is None else self.scale, x, "scale")
-        if len(wrong := (~(scale.isfinite() & (scale >= 0))).nonzero()):
-            feature = int(wrong[0])
-            raise InputError(
-                f"scale is {scale[feature]:g} for feature {feature}. Give a finite number from 0."
-            )
-        scale[list(getattr(model, "fixed_features", ()))] = 0
-        if len(outside := (~((lower <= rows) & (rows <= upper))).nonzero()):
-            row, feature = outside[0].tolist()
-            raise InputError(
-                f"Feature {feature} of row {row} is {rows[row, feature]:g}, outside the bounds "
-                f"[{lower[feature]:g}, {upper[feature]:g}]. Give the true bounds, or bounds=None."
-            )
-        return replace(self, bounds=(lower, upper), scale=scale)
+        scale = _scale(self.scale, x)
+        if fixed := list(getattr(model, "fixed_features", ())):
+            scale[fixed] = 0
+        return replace(self, bounds=_bounds(bounds, x), scale=scale)
 
     @property
     def stretch(self) -> Tensor:
@@ -85,8 +70,15 @@ class Threat:
 
     def around(self, x: Tensor) -> Ball:
         """Return the points within reach of each row. A loop should keep it, and save the set-up."""
-        assert isinstance(self.bounds, tuple), "call for_model first"
-        return self._ball(x, x.new_full((len(x), 1), self.eps), self.stretch, self.bounds)
+        match self.bounds, self.scale:
+            case (Tensor(ndim=1) as lower, Tensor(ndim=1) as upper), Tensor(ndim=1) as scale:
+                return self._ball(x, x.new_full((len(x), 1), self.eps), scale, (lower, upper))
+            case str(), _:
+                raise InputError(
+                    "This threat takes its bounds from a model. Call threat.for_model(model, x) first, "
+                    "or give it bounds=(lower, upper) or bounds=None."
+                )
+        return self.for_model(None, x.flatten(1)[:0]).around(x)
 
     def box(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the lowest and the highest value that each feature can be given."""
@@ -123,8 +115,43 @@ class L2(Threat):
     _ball = L2Ball
 
 
+def check_threat(threat: object) -> None:
+    """Refuse a bare eps, a name or anything else in place of a threat."""
+    if not isinstance(threat, Threat):
+        raise InputError(f"threat is {threat!r:.60}. Give one such as Linf(0.1) or L2(0.5).")
+
+
+def _bounds(bounds: tuple[ArrayLike, ArrayLike] | None, x: Tensor) -> tuple[Tensor, Tensor]:
+    if bounds is None:
+        bounds = -math.inf, math.inf
+    lower, upper = (_per_feature(side, x, "bounds") for side in bounds)
+    if not (lower <= upper).all():
+        raise InputError(f"bounds are {bounds!r:.60}, but each lower one must be at most its upper one.")
+    rows = x.reshape(len(x), len(lower))
+    if (outside := rows.detach().clamp(lower, upper).ne_(rows)).sum():
+        row, feature = outside.nonzero()[0].tolist()
+        raise InputError(
+            f"Feature {feature} of row {row} is {rows[row, feature]:g}, outside the bounds "
+            f"[{lower[feature]:g}, {upper[feature]:g}]. Give the true bounds, or bounds=None."
+        )
+    return lower, upper
+
+
+def _scale(given: ArrayLike | None, x: Tensor) -> Tensor:
+    if given is None:
+        return x.new_ones(x.shape[1:].numel())
+    scale = _per_feature(given, x, "scale")
+    if len(wrong := (~((scale >= 0) & (scale < math.inf))).nonzero()):
+        feature = int(wrong[0])
+        raise InputError(f"scale is {scale[feature]:g} for feature {feature}. Give a finite number from 0.")
+    return scale
+
+
 def _per_feature(values: ArrayLike, x: Tensor, name: str) -> Tensor:
-    tensor, shape = as_tensor(values, name).detach().to(x), x.shape[1:]
+    shape = x.shape[1:]
+    if isinstance(values, int | float):  # the usual case, which a defence meets in every batch
+        return torch.full((shape.numel(),), values, dtype=torch.float64, device="cpu").to(x)
+    tensor = as_tensor(values, name).detach().to(x)
     if tensor.numel() == shape.numel():
         return tensor.flatten().clone()
     try:

@@ -177,6 +177,7 @@ def test_imported_model(iris, curved):
     [
         ({"budget": -1}, "budget is -1"),
         ({"confidence": 1}, "confidence is 1"),
+        ({"confidence": 0.01}, "confidence is 0.01.*alpha"),
         ({"threat": 0.1}, "threat is 0.1"),
         ({"y": [2]}, "y is 2"),
         ({"x": [[float("nan")]]}, "NaN"),

@@ -84,3 +84,11 @@ def test_seeded_and_in_eval_mode():
 def test_bad_arguments(change, message):
     with pytest.raises(InputError, match=message):
         bq.certify_smoothed(PLANE, **{"x": [[0.0, 1.0]], "y": [1], "sigma": 0.25} | change)
+
+
+def test_alpha_given_as_the_confidence_and_an_empty_batch_are_refused():
+    with pytest.raises(bq.BulwarqError, match=r"confidence is 0\.001.*0\.999"):
+        bq.certify_smoothed(rotation(), [[0.0]], [0], sigma=0.5, confidence=0.001)
+    iris = bq.load_data("iris")
+    with pytest.raises(bq.BulwarqError, match="no rows"):
+        bq.certify_smoothed(bq.models.fourier(iris), iris.x_test[:0], iris.y_test[:0], sigma=0.5)

@@ -4,7 +4,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import bulwarq as bq
-from bulwarq.defenses import Adversarial, GaussianNoise, Lipschitz, Trades
+from bulwarq.attacks import ascend
+from bulwarq.attacks.problem import Goal, cross_entropy_loss
+from bulwarq.defenses import Adversarial, Certified, GaussianNoise, Lipschitz, Trades
 from bulwarq.errors import InputError, UnsupportedError
 from bulwarq.models.base import Recipe, seeded
 from tests.small_data import blobs
@@ -33,6 +35,20 @@ def test_on_a_linear_model_the_loss_is_the_known_worst_case(threat, dual):
     worst = F.softplus((1 - 2 * y) * model(X)[:, 0] + 0.2 * model.weight.norm(dual)).mean()
     with seeded(0):
         assert Adversarial(threat)(model, X, y).item() == pytest.approx(worst.item(), rel=0.005)
+
+
+def test_adversarial_training_climbs_the_loss_that_the_attacks_do():
+    model, threat = circuit(), bq.L2(0.3)
+    with seeded(0):
+        worst = ascend(
+            model,
+            X,
+            threat.for_model(model, X),
+            lambda logits: cross_entropy_loss(logits, Goal(Y)),
+            steps=2,
+            step_size=0.3,
+        )
+    torch.testing.assert_close(loss_of(Adversarial(threat, steps=2), model), F.cross_entropy(model(worst), Y))
 
 
 def test_trades_adds_the_divergence_to_the_clean_loss():
@@ -136,11 +152,23 @@ def test_lipschitz_refuses_a_model_without_encoding_weights(build):
         (lambda: Lipschitz(-1), "strength is -1"),
         (lambda: Lipschitz(bq.Linf(0.1)), "strength is Linf"),
         (lambda: GaussianNoise(bq.Linf(0.1)), "sigma is Linf"),
+        (lambda: Adversarial(bq.Linf(0.1))(circuit(), X, Y, 3), "progress is 3"),
+        (lambda: Certified(bq.Linf(0.1))(circuit(), X, Y, 3), "progress is 3"),
     ],
 )
 def test_bad_settings_are_refused(make, message):
     with pytest.raises(InputError, match=message):
         make()
+
+
+def test_settings_are_kept_in_the_types_that_were_checked():
+    written = Trades(bq.Linf(0.1), steps=4.0, beta="2")
+    assert loss_of(written, circuit()) == loss_of(Trades(bq.Linf(0.1), steps=4, beta=2), circuit())
+
+
+def test_certified_refuses_a_classical_model_in_ones_own_loop():
+    with pytest.raises(UnsupportedError, match="runs no circuit"):
+        Certified(bq.Linf(0.1))(linear(3), X, Y)
 
 
 @pytest.mark.parametrize("kind", [Adversarial, Trades])

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 
 import bulwarq as bq
 from bulwarq.evaluation import state_fidelity
+from tests.small_data import blobs
 from tests.toy_models import Wrapped, linear_task
 
 
@@ -44,3 +45,10 @@ def test_amplitude_models_report_the_squared_cosine_of_their_inputs():
     assert result.fidelity.max() < 0.999
     with pytest.raises(bq.BulwarqError, match="no single state"):
         state_fidelity(linear_task()[0], x, x)
+
+
+def test_models_that_order_their_classes_differently_are_not_compared():
+    sets = [blobs(class_names=list(order)) for order in ("abc", "bac")]
+    models = [bq.models.fourier(data) for data in sets]
+    with pytest.raises(bq.BulwarqError, match="one y cannot score both"):
+        bq.transfer_matrix(models, sets[0].x_test, sets[0].y_test, bq.Linf(0.1))

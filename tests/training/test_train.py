@@ -154,7 +154,7 @@ def test_an_absurd_learning_rate_leaves_the_first_weights():
     assert same_weights(model.state_dict(), small().state_dict())
 
 
-NAMED = blobs(class_names="abc", feature_names=list("vwxyz"))
+NAMED = blobs(class_names=list("abc"), feature_names=list("vwxyz"))
 
 
 @pytest.mark.parametrize(
@@ -162,14 +162,17 @@ NAMED = blobs(class_names="abc", feature_names=list("vwxyz"))
     [
         (blobs((4,)), {}, r"shape \(4,\)"),
         (blobs(n_classes=2), {}, "2 classes"),
-        (blobs(class_names="bac"), {}, "Class 0 is 'b'"),
+        (blobs(class_names=list("bac")), {}, "Class 0 is 'b'"),
         (blobs(feature_names=list("vwxzy")), {}, "Feature 3 is 'z'"),
         (replace(NAMED, x_train=NAMED.x_train.index_fill(0, torch.tensor(90), torch.inf)), {}, "row 90"),
         (replace(NAMED, y_train=NAMED.y_train.index_fill(0, torch.tensor(90), 3)), {}, "3 in row 90"),
-        (replace(NAMED, x_train=NAMED.x_train[:0], y_train=NAMED.y_train[:0]), {}, "no training rows"),
+        (replace(NAMED, x_train=NAMED.x_train[:0], y_train=NAMED.y_train[:0]), {}, "0 training rows"),
         ((NAMED.x_train, NAMED.y_train), {}, "from_arrays"),
         (NAMED, {"epochs": 0, "learning_rate": torch.nan}, "epochs is 0.*learning_rate is nan"),
         (NAMED, {"seed": 0.5}, "seed is 0.5"),
+        (NAMED, {"optimizers": torch.optim.SGD}, "no list of optimisers"),
+        (NAMED, {"optimizers": lambda model, rate: torch.optim.SGD(model.parameters(), rate)}, "no list"),
+        (NAMED, {"optimizers": lambda model, rate: []}, "no list"),
         (NAMED, {"defense": "adversarial"}, "bulwarq.defenses"),
         (NAMED, {"defense": bq.defenses.Adversarial(bq.Linf(0.1, bounds=(0, 0.5)))}, "outside the bounds"),
     ],
@@ -187,6 +190,7 @@ def test_bad_input_is_refused_before_any_step(data, options, message):
         (nn.Linear(4, 3), r"fails on a batch of shape \(2, 5\)"),
         (nn.Linear(5, 1), r"returns shape \(2, 1\), but the data has 3"),
         (nn.LSTM(5, 3), "returns a tuple"),
+        (nn.LazyLinear(3), "Run it on a batch first"),
         (nn.Identity(), "nothing to train"),
     ],
 )
@@ -203,3 +207,27 @@ def test_a_model_that_returns_probabilities_learns_as_its_logits_would(defense):
     softened = torch.nn.Sequential(copy.deepcopy(plain), torch.nn.Softmax(1))
     losses = [bq.train(model, data, defense=defense, epochs=2).loss for model in (plain, softened)]
     assert losses[1] == pytest.approx(losses[0], abs=1e-3)
+
+
+@pytest.mark.parametrize("last", [nn.Identity(), nn.Flatten(0)])
+@pytest.mark.parametrize(
+    "defense", [None, bq.defenses.Adversarial(bq.Linf(0.05)), bq.defenses.Trades(bq.Linf(0.05))]
+)
+def test_a_lone_probability_learns_as_its_logit_would(last, defense):
+    data = blobs(n_classes=2)
+    with seeded(0):
+        plain = nn.Linear(5, 1)
+    softened = nn.Sequential(copy.deepcopy(plain), nn.Sigmoid(), last)
+    losses = [bq.train(model, data, defense=defense, epochs=3).loss for model in (plain, softened)]
+    assert losses[1] == pytest.approx(losses[0], abs=1e-3)
+    assert softened(data.x_test).numel() == len(data.x_test)
+
+
+def test_a_lone_logit_that_starts_out_like_a_probability_is_still_learnt_as_a_logit():
+    data, model = blobs(n_classes=2), nn.Linear(5, 1)
+    nn.init.zeros_(model.weight)
+    nn.init.constant_(model.bias, 0.5)
+    history = bq.train(model, data, epochs=30, learning_rate=0.1)
+    loss = nn.functional.binary_cross_entropy_with_logits(model(data.x_train)[:, 0], data.y_train.float())
+    assert history.loss[-1] == pytest.approx(loss.item(), rel=0.01)
+    assert bq.evaluate(model, data.x_test, data.y_test, bq.Linf(0)).clean_accuracy == 1

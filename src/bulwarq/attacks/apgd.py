@@ -43,7 +43,7 @@ class _Runs:
     to_beat: Tensor  # the top at the last checkpoint, or -inf if the size was halved there
 
     def __getitem__(self, keep: Tensor) -> "_Runs":
-        return _Runs(*(values[keep] for values in vars(self).values()))
+        return _Runs(*(values.index_select(0, keep) for values in vars(self).values()))
 
     def record(self, value: Tensor, gradient: Tensor) -> None:
         higher = value > self.top
@@ -83,14 +83,14 @@ def climb(problem: Problem, start: Tensor, steps: int, loss: Loss, best: Lowest,
             gradient = runs.checkpoint(windows[step], gradient)
         here = runs.points
         ahead = problem.ball.step(here, gradient, runs.size)
-        at_rest = (ahead == here).all(1) & (not problem.victim.random)
+        at_rest = ((ahead - here).abs().amax(1) == 0) & (not problem.victim.random)
         if step:
             ahead = problem.ball.project(ahead.lerp(2 * here - runs.previous, 0.25))
         runs.previous, runs.points = here, ahead
-        going = (best.score[rows] >= problem.enough) & ~at_rest
-        if not going.all():
-            if not going.any():
-                break
+        going = ((best.score[rows] >= problem.enough) & ~at_rest).nonzero()[:, 0]
+        if not len(going):
+            break
+        if len(going) < len(rows):
             problem, runs, rows = problem[going], runs[going], rows[going]
     return tops
 

@@ -1,7 +1,6 @@
 """Attacks propose, and the judge decides. No attack can report its own success or leave the threat."""
 
 import math
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -18,8 +17,11 @@ class Lowest:
 
     def offer(self, points: Tensor, score: Tensor, rows: Tensor | None = None) -> None:
         """Keep each point that beats its row's. `rows` numbers them, and may repeat a row."""
+        if rows is None:
+            self.points = points.where((score < self.score)[:, None], self.points)
+            self.score = self.score.minimum(score)
+            return
         offers = torch.arange(len(score), device=score.device)
-        rows = offers if rows is None else rows
         lowest = self.score.scatter_reduce(0, rows, score, "amin")
         winners = offers.where((score == lowest[rows]) & (score < self.score[rows]), -1)
         winner = torch.full_like(lowest, -1, dtype=torch.long).scatter_reduce(0, rows, winners, "amax")
@@ -52,13 +54,5 @@ class Judge:
         if not x.is_floating_point() or x.dtype == points.dtype:
             return points.to(x.device).view(x.shape)
         exact = x.flatten(1).to(points.device)
-        lower, upper = (side.to(exact) for side in ball.bounds)
-        recast = replace(
-            ball,
-            centre=exact,
-            radius=ball.radius.to(exact),
-            stretch=ball.stretch.to(exact),
-            bounds=(lower, upper),
-        )
-        moved = points != ball.centre
+        recast, moved = ball.moved_to(exact), points != ball.centre
         return recast.project(points.to(exact).where(moved, exact)).where(moved, exact).to(x).view(x.shape)

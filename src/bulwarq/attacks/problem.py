@@ -10,9 +10,8 @@ from torch import Tensor
 
 from bulwarq.attacks.victim import Victim
 from bulwarq.balls import Ball
-from bulwarq.errors import InputError
 from bulwarq.tensors import ArrayLike, as_labels, as_tensor
-from bulwarq.threats import Threat
+from bulwarq.threats import Threat, check_threat
 
 _VALUES_A_BLOCK = 2**18
 
@@ -76,15 +75,14 @@ class Problem:
         cls, victim: Victim, y: ArrayLike, threat: Threat, *, target: ArrayLike = None, seed: int = 0
     ) -> Self:
         """Check a user's arguments, and pose the problem for the victim's batch."""
-        if not isinstance(threat, Threat):
-            raise InputError(f"threat is {threat!r:.60}. Give one such as Linf(0.1) or L2(0.5).")
+        check_threat(threat)
         rows = victim.rows
         labels = as_labels(y, len(rows), victim.n_classes)
         if target is not None:
             target = as_tensor(target, "target")
             target = target if target.ndim else target.expand(len(rows))
             labels = as_labels(target, len(rows), victim.n_classes, "target")
-        ball = threat.for_model(victim.model, rows.view(victim.x.shape)).around(rows)
+        ball = victim.facing(threat).around(rows)
         goal = Goal(labels.to(rows.device, copy=True), target is not None)
         return cls(victim, ball, goal, torch.Generator().manual_seed(int(seed)))
 

@@ -49,10 +49,10 @@ class Square(Attack):
                 points = trials.ball.furthest(stripes.expand(-1, *layout).flatten(1))
             best.score = best.score.nextafter(best.score + 1)  # so that a tie wins, and a plateau is crossed
             best.offer(points, trials.margin(points), rows)
-            going = best.score[rows] >= problem.enough
-            if not going.all():
-                if not going.any():
-                    break
+            going = (best.score[rows] >= problem.enough).nonzero()[:, 0]
+            if not len(going):
+                break
+            if len(going) < len(rows):
                 trials, rows = trials[going], rows[going]
         return best.points
 
@@ -79,8 +79,9 @@ def _shifted(problem: Problem, points: Tensor, layout: tuple[int, ...], progress
         side = (share * layout[1] * layout[2]).sqrt().round().clamp(min=1)
         down, across = (_span(problem, side, length) for length in layout[1:3])
         patch = down[:, None, :, None, None] & across[:, None, None, :, None]
+    patch = patch.to(points)
     below, above = (
-        ((side - points).abs().view(n_rows, *layout) * patch).sum((2, 3), True) for side in ball.box
+        (side - points).view(n_rows, *layout).mul_(patch).sum((2, 3), True).abs() for side in ball.box
     )
     signs = torch.where(problem.uniform(*above.shape) * (above + below) < above, 1, -1)
     size = 6 * ball.radius * problem.uniform(n_rows, 1) * ball.direction(torch.ones_like(points[:1]))

@@ -35,7 +35,7 @@ def estimate_gradient(
     problem: Problem, points: Tensor, samples: int, response: Callable[[Problem, Tensor], Tensor]
 ) -> Tensor:
     """Return a multiple of the mean gradient of `response` within the problem's radius of `points`."""
-    around = replace(problem, ball=replace(problem.ball, centre=points))
+    around = replace(problem, ball=problem.ball.moved_to(points))
     total = torch.zeros_like(points)
     for rows in problem.blocks(problem.indices.repeat(samples)):
         some = around[rows]

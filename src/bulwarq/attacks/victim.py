@@ -15,6 +15,7 @@ from bulwarq.errors import InputError, UnsupportedError
 from bulwarq.models.base import Classifier, class_logits, seeded
 from bulwarq.settings import Settings, validated
 from bulwarq.tensors import ArrayLike, as_tensor, check_finite
+from bulwarq.threats import Threat
 
 REPEATS = 8  # runs of a random model behind each logit and gradient
 _VALUES_A_CALL = 2**18
@@ -49,7 +50,7 @@ class Victim:
     """
 
     def __init__(self, model: Model, x: ArrayLike, batch_size: int | None = None) -> None:
-        if not callable(model):
+        if isinstance(model, type) or not callable(model):
             raise InputError(f"model is {model!r:.60}. Give a torch module; bq.load reads one from a file.")
         self.model = model
         self.x = as_tensor(x, "x").detach()
@@ -89,6 +90,14 @@ class Victim:
         """The class that the model gives to each of `rows`."""
         return self.logits(self.rows).argmax(1)
 
+    def check_not_empty(self) -> None:
+        if not len(self.rows):
+            raise InputError("x has no rows. Give at least one sample.")
+
+    def facing(self, threat: Threat) -> Threat:
+        """Return `threat` with this model's bounds and fixed features, checked against the batch."""
+        return threat.for_model(self.model, self.rows.view(self.x.shape))
+
     def draw(self, rows: Tensor) -> Tensor:
         """Return logits [B, classes] from one run of the model."""
         with torch.no_grad():
@@ -122,17 +131,27 @@ class Victim:
                     f"The model gives no gradient for its input ({error}). Use Square, SPSA or evaluate."
                 ) from error
             logits.append(answer.detach())
-        return torch.cat(logits), torch.cat(gradients)
+        return _joined(logits), _joined(gradients)
+
+    def _shaped(self, rows: Tensor) -> Tensor:
+        return rows if len(self.shape) == 1 else rows.reshape(-1, *self.shape)
 
     def _outputs(self, rows: Tensor) -> Tensor:
         # The copy guards the search against a model that changes its input in place.
-        outputs: object = self.model(rows.reshape(-1, *self.shape).clone())
+        outputs: object = self.model(self._shaped(rows).clone())
         if not isinstance(outputs, Tensor) or (len(rows) > 1 and outputs.shape[:1] != rows.shape[:1]):
             got = f"shape {tuple(outputs.shape)}" if isinstance(outputs, Tensor) else type(outputs).__name__
             raise InputError(
                 f"The model returned {got} for {len(rows)} rows. Return a tensor (rows, classes)."
             )
-        return outputs.reshape(len(rows), -1).to(rows)
+        if outputs.ndim != 2 or len(outputs) != len(rows):
+            outputs = outputs.reshape(len(rows), -1)
+        if outputs.shape[1] == 1 and not outputs.is_floating_point() and outputs.max() > 1:
+            raise UnsupportedError(
+                f"The model returns class numbers, such as {int(outputs.max())}. Return a score for each "
+                "class, or if only the class is known, torch.nn.functional.one_hot(classes, n_classes)."
+            )
+        return outputs.to(rows)
 
     def _mean_answers(self, rows: Tensor) -> Tensor:
         if not self.random:
@@ -140,9 +159,15 @@ class Victim:
         return self._answers(rows.repeat(REPEATS, 1)).view(REPEATS, len(rows), self.n_classes or 2).mean(0)
 
     def _answers(self, rows: Tensor) -> Tensor:
-        logits = torch.cat([self._answer(chunk) for chunk in rows.split(self.batch_size)])
-        self.unanswered |= math.isnan(logits.detach().sum())
-        return logits
+        chunks = rows.split(self.batch_size) if len(rows) > self.batch_size else [rows]
+        return self._tamed(_joined([self._answer(chunk) for chunk in chunks]))
+
+    def _tamed(self, logits: Tensor) -> Tensor:
+        """Note NaN, and cap logits so that their sums stay finite. Most need neither."""
+        limit = torch.finfo(logits.dtype).max / 64
+        size = float(logits.detach().abs().sum())
+        self.unanswered |= math.isnan(size)
+        return logits if size <= limit else logits.clamp(-limit, limit)
 
     def _answer(self, rows: Tensor) -> Tensor:
         """Return logits, which are NaN for a row that the model refuses, such as all-zero amplitudes."""
@@ -156,25 +181,23 @@ class Victim:
             return torch.cat([self._answer(half) for half in rows.chunk(2)])
 
     def _as_logits(self, outputs: Tensor) -> Tensor:
-        precision = torch.finfo(outputs.dtype)
         if self.probabilities:
-            outputs = torch.cat([1 - outputs, outputs], 1) if outputs.shape[1] == 1 else outputs
-            return outputs.clamp(min=precision.tiny).log()
-        return class_logits(outputs).clamp(-precision.max / 64, precision.max / 64)  # so sums stay finite
+            return both_probabilities(outputs).clamp(min=torch.finfo(outputs.dtype).tiny).log()
+        return class_logits(outputs)
 
     @torch.no_grad()
     def get_acquainted(self) -> None:
         """Learn from the model's behaviour what its outputs mean and whether they are random."""
         try:
             outputs = torch.cat([self._outputs(chunk) for chunk in self.rows.split(self.batch_size)])
-        except (RuntimeError, IndexError) as error:
+        except (RuntimeError, IndexError, TypeError) as error:
             raise InputError(f"The model failed on x of shape {tuple(self.x.shape)}: {error}") from error
         check_finite(outputs.where(outputs != -math.inf, 0), "The model's output")
         self.n_classes = max(outputs.shape[1], 2)
         if outputs.min() >= 0 and outputs.max() <= 1:
             one = outputs.shape[1] == 1
-            self.probabilities = self._stays_a_probability() if one else _near(outputs.sum(1), 1)
-        self.magnitude = float(self._as_logits(outputs).topk(2).values.abs().amax(1).median())
+            self.probabilities = self._stays_a_probability() if one else _sum_to_one(outputs)
+        self.magnitude = float(self._tamed(self._as_logits(outputs)).topk(2).values.abs().amax(1).median())
         some = self.rows[:: -(-len(self.rows) // 64)]
         some = some.repeat(-(-16 // len(some)), 1)
         first, second = self.draw(some), self.draw(some)
@@ -190,8 +213,20 @@ class Victim:
         return not ((outputs < -1e-5) | (outputs > 1 + 1e-5)).any()
 
 
-def _near(values: Tensor, wanted: float) -> bool:
-    return bool((values - wanted).abs().max() < 1e-3)
+def both_probabilities(outputs: Tensor) -> Tensor:
+    """Return probabilities as [B, classes]. A lone one is that of class 1."""
+    if outputs.shape[1:].numel() > 1:
+        return outputs
+    return torch.stack([1 - outputs.flatten(), outputs.flatten()], 1)
+
+
+def _sum_to_one(outputs: Tensor) -> bool:
+    return bool((outputs.sum(1) - 1).abs().max() < 1e-3)
+
+
+def _joined(chunks: list[Tensor]) -> Tensor:
+    """Skip the copy, and its step in every backward pass, when there is one chunk."""
+    return chunks[0] if len(chunks) == 1 else torch.cat(chunks)
 
 
 def _like(model: Model, x: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from bulwarq.attacks.victim import both_probabilities
 from bulwarq.backends import Simulator
 from bulwarq.certification.recording import Call, jacobian, refusal, trace, without_shots
 from bulwarq.certification.spectra import slot_spans
@@ -99,9 +100,7 @@ def read_form(model: nn.Module, shape: torch.Size, *, probability: bool = False)
     with torch.inference_mode(False), torch.enable_grad():
         x = torch.zeros(n_rows, *shape, dtype=torch.float64, device="cpu", requires_grad=True)
         calls, logits = trace(copy.deepcopy(model).double(), x)
-        if probability and logits.numel() == n_rows:
-            logits = torch.stack([1 - logits.flatten(), logits.flatten()], 1)
-        logits = class_logits(logits)
+        logits = both_probabilities(logits) if probability else class_logits(logits)
         amplitude = any(call.state is not None and call.state.requires_grad for call in calls)
         if amplitude and (len(calls) > 1 or any(rows.any() for rows in jacobian(calls[0].angles, x))):
             raise refusal("it encodes the input in amplitudes, and also in angles or in another circuit")

@@ -4,19 +4,19 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
-from pydantic import Field, NonNegativeInt
+from pydantic import NonNegativeInt
 from torch import Tensor, nn
 
 from bulwarq.attacks import PGD, Judge, Problem, examined
 from bulwarq.certification.bounds import METHODS
 from bulwarq.certification.branching import Search, default_budget
 from bulwarq.certification.components import find_components
+from bulwarq.certification.confidence import Confidence
 from bulwarq.certification.form import VALUES_A_CHUNK, read_form
 from bulwarq.certification.margins import Margins
 from bulwarq.certification.radii import certified_radii
 from bulwarq.certification.reach import Reach, lipschitz_constants
 from bulwarq.certification.recording import drop_shots, local_copy, refusal
-from bulwarq.errors import InputError
 from bulwarq.progress import tracked
 from bulwarq.results.base import ThreatRecord
 from bulwarq.results.certification import Certification, Method, Outcome
@@ -33,7 +33,7 @@ _OUTCOMES: dict[Method, Outcome] = {"misclassified": "broken", "attack": "broken
 
 class _Options(Settings):
     budget: NonNegativeInt | None
-    confidence: float = Field(gt=0, lt=1)
+    confidence: Confidence
 
 
 def certify(
@@ -59,16 +59,10 @@ def certify(
     on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
     with on_cpu, examined(exact, x, seed=seed) as victim, torch.no_grad():
         problem = Problem.of(victim, y, threat, seed=seed)
-        if not len(problem):
-            raise InputError("x has no rows. Give at least one to certify.")
+        victim.check_not_empty()
         form, ball = read_form(stated, victim.shape, probability=victim.probabilities), problem.ball
-        wide = replace(
-            ball,
-            centre=ball.centre.double(),
-            radius=torch.full(ball.radius.shape, threat.eps, dtype=torch.float64),
-            stretch=ball.stretch.double(),
-            bounds=(ball.bounds[0].double(), ball.bounds[1].double()),
-        )
+        unrounded = torch.full(ball.radius.shape, threat.eps, dtype=torch.float64)
+        wide = ball.moved_to(ball.centre.double()).resized(unrounded)
         budget = default_budget(form) if options.budget is None else options.budget
         prover = _Prover(problem, Reach(form, wide), budget, options.confidence)
         size = min(max(VALUES_A_CHUNK // victim.shape.numel(), 1), _ROWS_A_BLOCK)
@@ -78,12 +72,12 @@ def certify(
         columns = {name: torch.cat([block[name] for block in blocks]) for name in blocks[0]}
         broken = prover.judge.broken
         return Certification(
-            threat=ThreatRecord.of(threat.for_model(exact, victim.rows.view(x.shape))),
+            threat=ThreatRecord.of(victim.facing(threat)),
             labels=problem.goal.labels,
             predictions=victim.predict(victim.rows),
             outcomes=[
                 "broken" if b else _OUTCOMES.get(m, "proved")
-                for b, m in zip(broken, prover.methods, strict=True)
+                for b, m in zip(broken.tolist(), prover.methods, strict=True)
             ],
             methods=prover.methods,
             counterexamples=prover.judge.inputs()[broken],
@@ -135,7 +129,8 @@ class _Prover:
             "branch and bound": proved | judge.broken[rows],
             "none": torch.ones_like(proved),
         }
-        self.methods += [list(stages)[i] for i in torch.stack([*stages.values()]).byte().argmax(0)]
+        names, first = list(stages), torch.stack([*stages.values()]).byte().argmax(0)
+        self.methods += [names[i] for i in first.tolist()]
         radius = certified_radii(reach, margins, lead)
         # The bounds are not strictly monotone in eps, and the curve must agree with the outcomes.
         radius = torch.where(proved, radius.maximum(eps), radius.where(radius < eps, eps.nextafter(0 * eps)))

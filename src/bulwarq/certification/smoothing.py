@@ -2,12 +2,13 @@
 
 import numpy as np
 import torch
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 from scipy.special import betaincinv, ndtri
 from torch import Tensor
 
 from bulwarq.attacks import Victim, examined
 from bulwarq.attacks.borrowing import Model
+from bulwarq.certification.confidence import Confidence
 from bulwarq.errors import InputError
 from bulwarq.progress import tracked
 from bulwarq.results.base import ThreatRecord
@@ -21,7 +22,7 @@ class _Options(Settings):
     sigma: PositiveFloat
     n_select: PositiveInt
     n_certify: PositiveInt
-    confidence: float = Field(gt=0, lt=1)
+    confidence: Confidence
 
 
 def certify_smoothed(
@@ -46,10 +47,9 @@ def certify_smoothed(
     """
     options = validated(_Options, sigma=sigma, n_select=n_select, n_certify=n_certify, confidence=confidence)
     with examined(model, x, seed=seed, batch_size=batch_size) as victim:
-        if victim.n_classes is None:
-            raise InputError("x has no rows. Give at least one to certify.")
+        victim.check_not_empty()
         labels = as_labels(y, len(victim.rows), victim.n_classes).cpu()
-        noise = L2(options.sigma, bounds=None, scale=scale).for_model(model, victim.rows.view(victim.x.shape))
+        noise = victim.facing(L2(options.sigma, bounds=None, scale=scale))
         deviation = options.sigma * noise.stretch
         _check_resolved(victim.rows, deviation)
         generator = torch.Generator().manual_seed(int(seed))

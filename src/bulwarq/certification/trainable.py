@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from bulwarq.balls import Ball
 from bulwarq.certification.reach import extent
-from bulwarq.certification.recording import Call, jacobian, recording
+from bulwarq.certification.recording import Call, jacobian, recording, refusal
 from bulwarq.certification.spectra import slot_spans, spectrum
 from bulwarq.models.base import class_logits
 from bulwarq.models.layers import Scaling
@@ -33,6 +33,8 @@ def swings_and_turns(
     with torch.enable_grad(), recording(model, len(centre)) as calls:
         x = centre.detach().requires_grad_(not plain)
         logits = class_logits(model(x.view(-1, *shape)))
+        if not calls:
+            raise refusal("it runs no circuit")
         heads = [torch.cat([*jacobian(logits, call.answer, differentiable=True)]) for call in calls]
         if calls[0].state is not None and calls[0].state.requires_grad:
             turn = _amplitude_turn(calls[0].state, x, radii, length, ball.stretch)

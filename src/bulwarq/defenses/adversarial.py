@@ -1,5 +1,6 @@
 """Training against an attack on the current weights."""
 
+import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
@@ -9,18 +10,19 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from bulwarq.attacks import ascend, frozen
-from bulwarq.attacks.problem import Goal, cross_entropy_loss
-from bulwarq.errors import InputError
 from bulwarq.models.base import Recipe, loss_logits
-from bulwarq.settings import Settings, validated
-from bulwarq.threats import Threat
-from bulwarq.training import Objective
+from bulwarq.settings import Settings
+from bulwarq.threats import Threat, check_threat
+from bulwarq.training.objective import Objective, check_progress
 
 
 class _Options(Settings):
     steps: PositiveInt
     ramp: float = Field(ge=0, le=1)
-    beta: NonNegativeFloat = 0
+
+
+class _TradesOptions(_Options):
+    beta: NonNegativeFloat
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,8 @@ class _AgainstAttack(Objective):
     ramp: float = 0.1
 
     def __post_init__(self) -> None:
-        options = dict(vars(self))
-        if not isinstance(options.pop("threat"), Threat):
-            raise InputError(f"threat is {self.threat!r:.60}. Give one such as Linf(0.1) or L2(0.5).")
-        validated(_Options, **options)
+        check_threat(self.threat)
+        self._settle(_TradesOptions if isinstance(self, Trades) else _Options)
 
     def prepare(self, model: nn.Module, recipe: Recipe) -> Recipe:
         return recipe.model_copy(update={"epochs": 2 * recipe.epochs})
@@ -45,6 +45,7 @@ class _AgainstAttack(Objective):
     def _attack(
         self, model: nn.Module, x: Tensor, loss: Callable[[Tensor], Tensor], progress: float
     ) -> Tensor:
+        check_progress(progress)
         eps = self.threat.eps * (min(1, progress / self.ramp) if self.ramp else 1)
         threat = self.threat.with_eps(eps).for_model(model, x)
         step_size = eps * min(1.25, 2 / self.steps)
@@ -62,8 +63,7 @@ class Adversarial(_AgainstAttack):
     """
 
     def __call__(self, model: nn.Module, x: Tensor, y: Tensor, progress: float = 1.0) -> Tensor:
-        goal = Goal(y)
-        worst = self._attack(model, x, lambda logits: cross_entropy_loss(logits, goal), progress)
+        worst = self._attack(model, x, lambda logits: logits * _odds_slope(logits.detach(), y), progress)
         return super().__call__(model, worst, y)
 
 
@@ -83,6 +83,12 @@ class Trades(_AgainstAttack):
         worst = self._attack(model, x, lambda logits: _divergence(anchor, logits), progress)
         clean, attacked = loss_logits(model(torch.cat([x, worst]))).chunk(2)
         return F.cross_entropy(clean, y) + self.beta * _divergence(clean, attacked).mean()
+
+
+def _odds_slope(logits: Tensor, y: Tensor) -> Tensor:
+    """Return the gradient of `cross_entropy_loss`. Through autograd it costs as much as a small circuit."""
+    rivals = logits.scatter(1, y[:, None], -math.inf)
+    return (rivals - rivals.logsumexp(1, keepdim=True)).exp().scatter(1, y[:, None], -1)
 
 
 def _divergence(clean: Tensor, attacked: Tensor) -> Tensor:

@@ -16,12 +16,12 @@ from bulwarq.certification.form import read_form
 from bulwarq.certification.reach import extent
 from bulwarq.certification.recording import local_copy
 from bulwarq.certification.trainable import is_plain_reuploading, swings_and_turns
-from bulwarq.errors import InputError, UnsupportedError
+from bulwarq.errors import UnsupportedError
 from bulwarq.models.base import Recipe, class_logits
 from bulwarq.models.layers import Gain
-from bulwarq.settings import Settings, validated
-from bulwarq.threats import Threat
-from bulwarq.training import Objective
+from bulwarq.settings import Settings
+from bulwarq.threats import Threat, check_threat
+from bulwarq.training.objective import Objective, check_progress
 
 _RECIPE = Recipe(epochs=100, batch_size=64, learning_rate=0.01)
 _PROBE = 0.25  # of the way to the worst point, where a difference stands in for the gradient
@@ -50,11 +50,11 @@ class Certified(Objective):
     sharpness: float | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.threat, Threat):
-            raise InputError(f"threat is {self.threat!r:.60}. Give one such as Linf(0.1) or L2(0.5).")
-        validated(_Options, sharpness=self.sharpness)
+        check_threat(self.threat)
+        self._settle(_Options)
 
     def __call__(self, model: nn.Module, x: Tensor, y: Tensor, progress: float = 1.0) -> Tensor:
+        check_progress(progress)
         worst, mean, sharpness, clean_loss = self._guaranteed(model, x, y)
         loose, firm = 0.1 / sharpness**2, 0.01 * max(1, 1000 / sharpness)
         return _with_free_offsets(worst, y, mean, loose * (firm / loose) ** progress**4) + clean_loss

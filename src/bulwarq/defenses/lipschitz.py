@@ -1,17 +1,21 @@
 """Lipschitz regularisation (Berberich et al., arXiv:2311.11871), as arXiv:2404.16154 applies it."""
 
-import math
 from dataclasses import dataclass
-from numbers import Real
 
 import torch
+from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 
 from bulwarq.circuits import Slot
-from bulwarq.errors import InputError, UnsupportedError
+from bulwarq.errors import UnsupportedError
 from bulwarq.models.base import Recipe
 from bulwarq.models.quantum import QuantumClassifier
+from bulwarq.settings import Settings
 from bulwarq.training import Penalty
+
+
+class _Options(Settings):
+    strength: NonNegativeFloat
 
 
 @dataclass(frozen=True)
@@ -24,8 +28,7 @@ class Lipschitz(Penalty):
     strength: float = 0.2
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.strength, Real) and 0 <= self.strength < math.inf):
-            raise InputError(f"strength is {self.strength!r:.60}, but must be a finite number from 0.")
+        self._settle(_Options)
 
     def penalty(self, model: nn.Module) -> Tensor:
         return self.strength / 4 * _affine(model).encoding_weights().square().sum()

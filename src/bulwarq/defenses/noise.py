@@ -1,16 +1,19 @@
 """Training on noisy inputs."""
 
-import math
 from dataclasses import KW_ONLY, dataclass
-from numbers import Real
 
 import torch
+from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 
-from bulwarq.errors import InputError
+from bulwarq.settings import Settings
 from bulwarq.tensors import ArrayLike
 from bulwarq.threats import L2
 from bulwarq.training import Objective
+
+
+class _Options(Settings):
+    sigma: NonNegativeFloat
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,9 +29,14 @@ class GaussianNoise(Objective):
     scale: ArrayLike | None = None
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.sigma, Real) and 0 <= self.sigma < math.inf):
-            raise InputError(f"sigma is {self.sigma!r:.60}, but must be a finite number from 0.")
+        self._settle(_Options)
+
+    def check(self, model: nn.Module, x: Tensor) -> None:
+        self._deviations(model, x)
 
     def __call__(self, model: nn.Module, x: Tensor, y: Tensor, progress: float = 1.0) -> Tensor:
+        return super().__call__(model, x + self._deviations(model, x) * torch.randn_like(x), y)
+
+    def _deviations(self, model: nn.Module, x: Tensor) -> Tensor:
         stretch = L2(self.sigma, bounds=None, scale=self.scale).for_model(model, x[:0]).stretch
-        return super().__call__(model, x + self.sigma * stretch.view(x.shape[1:]) * torch.randn_like(x), y)
+        return self.sigma * stretch.view(x.shape[1:])

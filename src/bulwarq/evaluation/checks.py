@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -115,7 +114,7 @@ def _gradient_faults(problem: Problem) -> Iterator[Finding]:
 
 def _disagrees(problem: Problem, points: Tensor, logits: Tensor, gradient: Tensor) -> Tensor:
     """Mark the points where no step size bears the gradient out, along itself or in a random direction."""
-    victim, ball = problem.victim, replace(problem.ball, centre=points)
+    victim, ball = problem.victim, problem.ball.moved_to(points)
     goal = problem.against(logits.scatter(1, problem.goal.labels[:, None], -torch.inf).argmax(1)).goal
     wrong = torch.zeros_like(goal.labels, dtype=torch.bool)
     for heading in (gradient, problem.uniform(*points.shape) - 0.5):

@@ -42,8 +42,7 @@ def evaluate(
     _check_local(model)
     with examined(model, x, seed=seed, batch_size=batch_size) as victim:
         problem = Problem.of(victim, y, threat, seed=seed)
-        if not len(problem):
-            raise InputError("x has no rows. Give at least one sample.")
+        victim.check_not_empty()
         offered = None if candidates is None else _candidates(candidates, problem)
         campaign = Campaign(problem, _mask(proved, problem), progress=progress)
         if threat.eps:
@@ -103,7 +102,7 @@ def _record(campaign: Campaign, outcome: Outcome, threat: Threat, seed: int) -> 
     return Evaluation(
         seed=seed,
         protocol=VERSION,
-        threat=ThreatRecord.of(threat.for_model(model, victim.rows.view(victim.x.shape))),
+        threat=ThreatRecord.of(victim.facing(threat)),
         clean_accuracy=float(clean.mean()),
         clean_interval=_interval(clean),
         robust_accuracy=float(attacked.mean()),

@@ -34,6 +34,7 @@ def transfer_matrix(
     if not isinstance(attack, Attack):
         raise InputError(f"attack is {attack!r:.60}. Give one such as attacks.PGD().")
     record = _shared_threat(named, x, y, threat)
+    _check_same_classes(named)
 
     def accuracies(inputs: ArrayLike) -> tuple[float, ...]:
         shares = []
@@ -60,8 +61,8 @@ def _shared_threat(named: Mapping[str, Model], x: ArrayLike, y: ArrayLike, threa
     records = {}
     for name, model in named.items():
         victim = Victim(model, x)
-        if not len(Problem.of(victim, y, threat)):
-            raise InputError("x has no rows. Give at least one sample.")
+        Problem.of(victim, y, threat)
+        victim.check_not_empty()
         records[name] = ThreatRecord.of(threat.for_model(model, victim.rows.float().view(victim.x.shape)))
     if not records:
         raise InputError("models is empty. Give at least one, as {name: model}.")
@@ -73,3 +74,15 @@ def _shared_threat(named: Mapping[str, Model], x: ArrayLike, y: ArrayLike, threa
                 "compare. Give the threat bounds= and scale= that suit both."
             )
     return record
+
+
+def _check_same_classes(named: Mapping[str, Model]) -> None:
+    """One `y` scores all models, so a label must mean the same to each that names its classes."""
+    listed = {name: tuple(map(str, getattr(model, "class_names", ()))) for name, model in named.items()}
+    owners = {names: name for name, names in listed.items() if names != tuple(map(str, range(len(names))))}
+    if len(owners) > 1:
+        (ours, first), (theirs, second), *_ = owners.items()
+        raise InputError(
+            f"{first!r} has the classes {ours!r:.60} and {second!r} has {theirs!r:.60}, so one y cannot "
+            "score both. Give models that were built from the same data."
+        )

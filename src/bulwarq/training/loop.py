@@ -3,6 +3,7 @@
 import copy
 import math
 from collections import defaultdict
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,8 @@ from bulwarq.results.training import History
 from bulwarq.settings import validated
 from bulwarq.training.checks import check_trainable
 from bulwarq.training.objective import Objective
-from bulwarq.training.optimizers import MakeOptimizers, adam
+from bulwarq.training.optimizers import MakeOptimizers, adam, made_by
+from bulwarq.training.outputs import gives_lone_probability, with_both_probabilities
 
 
 class _DivergedError(Exception):
@@ -50,6 +52,8 @@ def train(
     chosen = given(epochs=epochs, batch_size=batch_size, learning_rate=learning_rate)
     recipe = validated(Recipe, **dict(recipe.for_rows(n_rows)) | chosen)
     objective.check(model, data.x_train)
+    lone = gives_lone_probability(model, data.x_train, data.schema.n_classes, like)
+    reading = with_both_probabilities(model) if lone else nullcontext()
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     n_batches = -(-n_rows // recipe.batch_size)
     sound = copy.deepcopy(model.state_dict())
@@ -77,11 +81,12 @@ def train(
         return value * len(rows) / n_rows
 
     try:
-        with seeded(seed, like.device), torch.enable_grad():
+        with seeded(seed, like.device), torch.enable_grad(), reading:
             model.train()
-            _note_split(model, data)
+            steppers = made_by(optimizers, model, recipe.learning_rate)
+            if isinstance(model, Classifier):
+                model.note_training(data)
             objective.start(model, data.x_train)
-            steppers = optimizers(model, recipe.learning_rate)
             rates = [(group, group["lr"]) for stepper in steppers for group in stepper.param_groups]
             for step in tracked(range(recipe.epochs * n_batches), "Training", show=progress):
                 epoch, i = divmod(step, n_batches)
@@ -103,13 +108,6 @@ def train(
         model.zero_grad()
         model.eval()
     return History(**dict(recipe), loss=losses, tracked=figures, seed=seed)
-
-
-def _note_split(model: nn.Module, data: Dataset) -> None:
-    """Remember which rows the model has now seen, or a later audit would take some for held out."""
-    if isinstance(model, Classifier):
-        splits = tuple(dict.fromkeys(model.schema.splits + data.schema.splits))
-        model.schema = model.schema.model_copy(update={"splits": splits})
 
 
 def _loss(model: nn.Module, defense: Objective | None, x: Tensor, y: Tensor, done: float) -> Tensor:

@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from bulwarq.errors import InputError
 from bulwarq.models.base import Recipe, loss_logits
+from bulwarq.settings import Settings, validated
 
 
 class Objective:
@@ -36,8 +38,18 @@ class Objective:
         """Return figures to record after each epoch."""
         return {}
 
+    def _settle(self, options: type[Settings]) -> None:
+        """Check the fields of a frozen dataclass that `options` names, and keep them in its types."""
+        vars(self).update(validated(options, **{name: vars(self)[name] for name in options.model_fields}))
+
     def __add__(self, other: "Objective") -> "Objective":
         return Combined(self, other) if isinstance(other, Objective) else NotImplemented
+
+
+def check_progress(progress: float) -> None:
+    """Refuse a step or epoch number, which would run a schedule far past its end."""
+    if not 0 <= progress <= 1:
+        raise InputError(f"progress is {progress}, but must be the share of training done, from 0 to 1.")
 
 
 class Penalty(Objective, ABC):

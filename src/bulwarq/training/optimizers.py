@@ -1,4 +1,4 @@
-"""The default optimiser."""
+"""The default optimiser, and what `train` needs of any other."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
@@ -6,6 +6,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam as adam_step
+
+from bulwarq.errors import InputError
 
 
 class Optimizer(Protocol):
@@ -66,3 +68,14 @@ class Adam:
 def adam(model: nn.Module, learning_rate: float) -> list[Optimizer]:
     """Return one Adam over all weights."""
     return [Adam(model.parameters(), learning_rate)]
+
+
+def made_by(make: MakeOptimizers, model: nn.Module, learning_rate: float) -> Sequence[Optimizer]:
+    """Call a user's `optimizers`, refusing an optimiser or its class in place of the function."""
+    made = make(model, learning_rate) if callable(make) and not isinstance(make, type) else None
+    if not (isinstance(made, Sequence) and made and all(hasattr(each, "param_groups") for each in made)):
+        raise InputError(
+            f"optimizers is a {type(make).__name__} that makes no list of optimisers. Give a function such "
+            "as lambda model, rate: [torch.optim.SGD(model.parameters(), rate)]."
+        )
+    return made
