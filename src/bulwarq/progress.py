@@ -9,10 +9,12 @@ from rich.progress import track
 T = TypeVar("T")
 
 
-def tracked(items: Iterable[T], description: str, *, show: bool = True) -> Iterator[T]:
+def tracked(
+    items: Iterable[T], description: str, *, total: int | None = None, show: bool = True
+) -> Iterator[T]:
     """Yield `items` under a bar that clears itself when they run out."""
     console = Console(stderr=True)
     if show and (console.is_terminal or console.is_jupyter):
-        yield from track(items, description, console=console, transient=True)
+        yield from track(items, description, total, console=console, transient=True)
     else:
         yield from items

@@ -49,6 +49,23 @@ def test_thresholds_set_the_exit_code_and_the_report_is_written_either_way(bulwa
     assert "certified" in bulwarq(*audit, "--min-certified-accuracy", certified + 0.01, code=1).err
 
 
+def test_a_missed_threshold_gives_the_cause_that_applies(bulwarq):
+    bulwarq("train", "iris", "-o", "m", "--model", "fourier", "--epochs", 3, "--learning-rate", 0.001)
+    audit = "audit", "m", "iris", *QUICK, "--min-certified-accuracy"
+    assert "Even with no attack" in bulwarq(*audit, 1, code=1).err
+    failed = bulwarq(*audit, 0.01, code=1).err
+    assert f"{report().robustness.no_proof} Train with --defense certified" in failed
+
+
+def test_an_earlier_model_is_not_scored_on_another_file_that_it_was_trained_on(bulwarq):
+    rows = [f"{i * 37 % 1009 / 7},{i * 91 % 997 / 3},{i * 37 % 1009 > 500}\n" for i in range(600)]
+    for name, part in {"old": rows[:300], "new": rows[300:]}.items():
+        Path(f"{name}.csv").write_text("a,b,label\n" + "".join(part))
+        bulwarq("train", f"{name}.csv", "-o", name, "--model", "fourier", "--epochs", 1)
+    bulwarq("audit", "new", "old.csv", "--before", "old", *QUICK)
+    assert report().data.n_test == 60
+
+
 def test_always_giving_the_commonest_class_passes_no_threshold(bulwarq):
     Path("rare.csv").write_text(
         "a,label\n" + "".join(f"{i * 37 % 101 / 7},{i % 10 > 0}\n" for i in range(100))

@@ -11,6 +11,7 @@ import httpx
 import pennylane as qml
 import pytest
 import torch
+from qiskit_aer import AerSimulator
 
 import bulwarq as bq
 from benchmarks.gateway import ask_all, check_replies
@@ -168,6 +169,27 @@ def test_a_failed_share_gives_no_answer_and_the_service_lives_on(pair, error, st
     assert watched.sizes == [2]
     watched.error = None
     assert statuses(app, query(), get("/health")) == [200, 200]
+
+
+def test_the_owners_mistake_is_not_blamed_on_the_client(pair, caplog):
+    host = bq.backends.Qiskit(AerSimulator(), shots=10, layout=[0, 1, 2])
+    for reply in send(create_app(pair.on(bq.Simulator(), host)), query(), query()):
+        assert (reply.status_code, "layout" in reply.text) == (500, False)
+    assert caplog.text.count("layout is [0, 1, 2]") == 1
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        ({"limits": {"rate": 3}}, "must be a Limits"),
+        ({"token": 10**20}, "16 or more"),
+        ({"host": None}, "host is None"),
+        ({"port": "80x"}, "Cannot listen"),
+    ],
+)
+def test_a_wrong_argument_is_named(pair, wrong, message):
+    with pytest.raises(InputError, match=message):
+        Server(pair, **{"port": 0} | wrong)
 
 
 def test_paid_answers_are_fresh_and_leave_nothing_on_disk(pair, tmp_path):

@@ -109,6 +109,7 @@ def test_a_damaged_file_is_read_or_refused_but_never_crashes(tmp_path_factory, l
 
 def test_rows_split_anew_stay_apart_and_the_model_counts_the_whole_source_as_seen():
     data = with_test_rows(bq.load_data("digits"), 1000, 0)
+    assert data.ranges[1].equal(data.x_train.amax(0))
     train = with_training_rows(data, 300, 1).x_train
     assert (len(data.x_test), len(train)) == (1000, 300)
     assert torch.cdist(train.flatten(1), data.x_test.flatten(1), p=1).min() > 0

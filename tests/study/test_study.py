@@ -8,6 +8,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -275,8 +276,47 @@ def test_a_worker_that_is_quietly_replaced_gets_the_data_again(tmp_path, monkeyp
         assert pool(step.order, "iris", []).result().outcome == first.outcome
 
 
-def test_a_local_worker_is_not_restarted_for_the_memory_that_it_takes():
-    with pools.loky.ProcessPoolExecutor(1, initializer=pools._prepare_worker, initargs=[os.getpid()]) as pool:
-        first = pool.submit(os.getpid).result()
-        pool.submit(exec, "import os, time; os.ballast = b'x' * 400_000_000; time.sleep(1.1)", {}).result()
-        assert pool.submit(os.getpid).result() == first
+def test_a_local_worker_is_not_restarted_for_the_memory_that_its_data_take(tmp_path):
+    spec = read_spec(write(tmp_path, "measure = []\n[data.iris]\n[models.fourier]\nepochs = 1"))
+    datasets = load_all(spec, tmp_path)
+    (step,) = steps_of(spec, datasets)
+    others, workers = set(psutil.Process().children()), set()
+    with pools.local_pool({"iris": replace(datasets["iris"], name="x" * 320_000_000)}, 1) as pool:
+        for pause in 1.1, 0, 0:  # loky looks at the memory once a second
+            assert pool(step.order, "iris", []).result().outcome
+            children = set(psutil.Process().children()) - others
+            workers |= {child.pid for child in children if "popen_loky" in " ".join(child.cmdline())}
+            time.sleep(pause)
+    assert len(workers) == 1
+
+
+def test_a_model_that_fails_leaves_the_transfer_matrix_of_the_others(tmp_path):
+    text = """
+    measure = ["transfer"]
+    data.iris = {}
+    models = {convnet = {}, fourier = {epochs = 1}, hybrid = {epochs = 1, n_layers = 1}}
+    threats.small.eps = 0.1
+    """
+    study = bq.run_study(write(tmp_path, text), tmp_path, workers=1)
+    assert [failure.cell.model for failure in study.failures] == ["convnet"]
+    matrix, names = study.means["iris"]["small"]["transfer_accuracy"], ["fourier", "hybrid"]
+    assert {name: list(row) for name, row in matrix.items()} == dict.fromkeys(names, names)
+    clean = bq.run_study(write(tmp_path, text.replace("convnet = {}, ", "")), tmp_path)
+    assert (study.computed, clean.computed, clean.measurements) == (3, 0, study.measurements)
+
+
+def test_the_results_never_replace_the_data(tmp_path):
+    (table := tmp_path / "results.csv").write_text(rows := "a,label\n" + "0.5,x\n1.5,y\n0.7,y\n" * 9)
+    with pytest.raises(bq.BulwarqError, match="would be lost"):
+        bq.run_study(
+            write(tmp_path, 'measure = []\ndata.own.source = "results.csv"\n[models.fourier]'), tmp_path
+        )
+    assert table.read_text() == rows
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"path": {}}, {"out": None}, {"workers": 0}, {"workers": 1.5}, {"scheduler": 8786}]
+)
+def test_a_wrong_argument_is_named(tmp_path, wrong):
+    with pytest.raises(bq.BulwarqError, match=f"^{next(iter(wrong))} is"):
+        bq.run_study(**{"path": write(tmp_path, GRID), "out": tmp_path} | wrong)

@@ -11,9 +11,9 @@ import bulwarq as bq
 from bulwarq.arguments import given
 from bulwarq.cli import options
 from bulwarq.cli.console import say, say_notes, show_audit
-from bulwarq.cli.outputs import check_outputs
 from bulwarq.cli.user_code import build_model, file_and_function
 from bulwarq.errors import InputError
+from bulwarq.files import check_outputs
 from bulwarq.report import FILES
 
 if TYPE_CHECKING:
@@ -22,10 +22,8 @@ if TYPE_CHECKING:
     from bulwarq.auditing import Audit
     from bulwarq.data import Dataset
 
-_REMEDIES = {
-    "robust": "Train with --defense adversarial at the same --eps.",
-    "certified": "Train with --defense certified at the same --eps.",
-}
+_DEFENSES = {"robust": "adversarial", "certified": "certified"}
+_ROUNDING = 1e-7  # the figures are float32 means
 
 
 def _threshold(what: str) -> Any:
@@ -104,13 +102,24 @@ def _failures(result: "Audit", thresholds: dict[str, float]) -> list[str]:
 
     figures = {"robust": result.robust_accuracy, "certified": result.certified_accuracy or 0}
     failures = [
-        f"{name} accuracy is {figures[name]:.4g}, below the {least:g} asked for. {_REMEDIES[name]}"
+        f"{name} accuracy is {figures[name]:.4g}, below the {least:g} asked for. "
+        + _remedy(result, name, least)
         for name, least in thresholds.items()
-        if figures[name] < least - 1e-7  # they are float32 means
+        if figures[name] < least - _ROUNDING
     ]
     if thresholds and useless(result.evaluation):  # always giving the commonest class is provably robust
         failures.append("the model is no better than a fixed answer, so it meets no threshold.")
     return failures
+
+
+def _remedy(result: "Audit", name: str, least: float) -> str:
+    if result.clean_accuracy < least - _ROUNDING:
+        return (
+            f"Even with no attack it is {result.clean_accuracy:.4g}, so train a more accurate model first, "
+            "with a smaller --eps or no defence."
+        )
+    cause = f"{result.robustness.no_proof} " if name == "certified" and result.robustness.no_proof else ""
+    return f"{cause}Train with --defense {_DEFENSES[name]} at the same --eps. If you have, lower --eps."
 
 
 def _rows_to_audit(source: str, models: list["nn.Module"], reading: dict[str, Any], seed: int) -> "Dataset":
@@ -129,10 +138,14 @@ def _rows_to_audit(source: str, models: list["nn.Module"], reading: dict[str, An
         raise InputError(
             f"The model remembers its classes and fixed columns. Give --{min(unused)} to train instead."
         )
-    # `train` stratifies and `split` does not, so compare their models on the rows that both held out.
-    ways = {split.stratified for split in model.schema.splits}
-    schemas = [one.schema for one in models if isinstance(one, bq.models.Classifier)]
-    others = tuple(split for schema in schemas for split in schema.splits if split.stratified not in ways)
+    # Score the rows that no model has seen. Two seeds share too few of them, so `audit` refuses that case.
+    ways = {(split.fingerprint, split.stratified) for split in model.schema.splits}
+    names = model.class_names  # `audit` refuses a model with other classes
+    schemas = [
+        one.schema for one in models if isinstance(one, bq.models.Classifier) and one.class_names == names
+    ]
+    splits = (split for schema in schemas for split in schema.splits)
+    others = tuple(split for split in splits if (split.fingerprint, split.stratified) not in ways)
     schema = model.schema.model_copy(update={"splits": model.schema.splits + others})
     data = load_audit_data(source, schema, **reading)
     say_notes(data.notes)

@@ -3,8 +3,8 @@
 import bulwarq as bq
 from bulwarq.cli import options
 from bulwarq.cli.console import say
-from bulwarq.cli.outputs import check_outputs
 from bulwarq.errors import InputError, UnsupportedError
+from bulwarq.files import check_outputs
 
 
 def calibrate(
@@ -23,9 +23,9 @@ def calibrate(
     """Correct a split or hybrid model for the noise of its backends."""
     check_outputs([output], [model, data])
 
-    from bulwarq.auditing.describing import backends_of
     from bulwarq.cli.learning import read
     from bulwarq.cli.placement import placed, say_spending
+    from bulwarq.models.running import backends_of
 
     view = placed(bq.load(model), backend, shots, budget, allow_same_provider, seed)
     if not isinstance(view, bq.models.SplitModel | bq.models.Hybrid):

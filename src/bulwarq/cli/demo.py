@@ -10,7 +10,7 @@ import bulwarq as bq
 from bulwarq.arguments import given
 from bulwarq.cli import options
 from bulwarq.cli.console import say, show_audit
-from bulwarq.cli.outputs import check_outputs
+from bulwarq.files import check_outputs
 from bulwarq.report import FILES
 
 if TYPE_CHECKING:

@@ -4,20 +4,16 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from bulwarq.arguments import given
-from bulwarq.auditing.describing import backends_of
 from bulwarq.backends import Simulator
 from bulwarq.cli.console import say, say_notes
 from bulwarq.cli.placement import say_spending
 from bulwarq.data import Dataset, load_data
-from bulwarq.models.base import Classifier, class_logits
+from bulwarq.models.base import Classifier
+from bulwarq.models.running import backends_of, score
 from bulwarq.models.stiq import Stiq
 from bulwarq.storage import save
 from bulwarq.text import counted, percent
-
-_ROWS_A_CALL = 4096
 
 
 def read(source: str, *, classes: list[str] | None = None, **options: Any) -> Dataset:
@@ -33,15 +29,10 @@ def finish(model: Classifier, data: Dataset, output: Path, source: str, *audit_o
     save(model, output)
     say(f"Saved {output}.")
     if all(backend.provider is None for backend in backends_of(model)):  # no one asked to pay for a score
-        say(f"It is right on {percent(accuracy(model, data))} of {counted(len(data.x_test), 'test row')}.")
+        right = percent(score(model, data).accuracy)
+        say(f"It is right on {right} of {counted(len(data.x_test), 'test row')}.")
     if isinstance(model, Stiq):
-        alone = " and ".join(percent(accuracy(share.on(Simulator()), data)) for share in model.shares)
+        alone = " and ".join(percent(score(share.on(Simulator()), data).accuracy) for share in model.shares)
         say(f"Alone, its shares are right on {alone}. The audit shows what a thief can make of them.")
     say_spending(model)
     say("Next: " + shlex.join(["bulwarq", "audit", str(output), source, *audit_options, "--out", "report"]))
-
-
-@torch.no_grad()
-def accuracy(model: Classifier, data: Dataset) -> float:
-    answers = torch.cat([class_logits(model(x)).argmax(1).cpu() for x in data.x_test.split(_ROWS_A_CALL)])
-    return float((answers == data.y_test).double().mean())

@@ -5,11 +5,11 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from bulwarq.auditing.describing import backends_of
 from bulwarq.backends import Backend, by_name
 from bulwarq.cli.console import say
 from bulwarq.errors import InputError
 from bulwarq.models.quantum import QuantumClassifier
+from bulwarq.models.running import backends_of
 from bulwarq.models.split import SplitModel
 
 M = TypeVar("M", bound=nn.Module)

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
+from bulwarq.arguments import given
 from bulwarq.cli import options
 from bulwarq.cli.console import say
 
@@ -32,8 +33,7 @@ def serve(
     from bulwarq.serve import Limits, Server
     from bulwarq.storage import load
 
-    given = {"rate": rate, "max_rows": max_rows, "max_body_bytes": max_body_bytes}
-    limits = Limits(**{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
+    limits = Limits(**given(rate=rate, max_rows=max_rows, max_body_bytes=max_body_bytes))
     view = placed(load(model), backend, shots, budget, allow_same_provider)
     token = os.environ.get("BULWARQ_TOKEN")  # not an option, which other users could read in the process list
     server = Server(view, host=host, port=port, token=token, class_only=class_only, limits=limits)

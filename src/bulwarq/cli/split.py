@@ -9,7 +9,7 @@ import bulwarq as bq
 from bulwarq.arguments import given
 from bulwarq.cli import options
 from bulwarq.cli.options import typed
-from bulwarq.cli.outputs import check_outputs
+from bulwarq.files import check_outputs
 
 
 class Method(StrEnum):

@@ -13,8 +13,8 @@ import bulwarq as bq
 from bulwarq.arguments import given
 from bulwarq.cli import options
 from bulwarq.cli.options import typed
-from bulwarq.cli.outputs import check_outputs
 from bulwarq.errors import InputError
+from bulwarq.files import check_outputs
 
 if TYPE_CHECKING:
     from bulwarq.data import Dataset, Schema

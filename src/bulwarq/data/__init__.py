@@ -4,16 +4,7 @@ from bulwarq.data.conforming import read_inputs
 from bulwarq.data.csv_writing import csv_text
 from bulwarq.data.dataset import Dataset
 from bulwarq.data.loading import load_audit_data, load_data
-from bulwarq.data.moves import ColumnMove, column_moves
+from bulwarq.data.moves import column_moves
 from bulwarq.data.schema import Schema
 
-__all__ = [
-    "ColumnMove",
-    "Dataset",
-    "Schema",
-    "column_moves",
-    "csv_text",
-    "load_audit_data",
-    "load_data",
-    "read_inputs",
-]
+__all__ = ["Dataset", "Schema", "column_moves", "csv_text", "load_audit_data", "load_data", "read_inputs"]

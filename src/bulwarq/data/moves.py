@@ -1,26 +1,22 @@
 """How far an attack moved each column, in the column's own units."""
 
-from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from bulwarq.data.schema import Schema, check_schema
 from bulwarq.errors import InputError
 from bulwarq.tensors import ArrayLike, as_tensor
 
-
-@dataclass(frozen=True)
-class ColumnMove:
-    """Sizes are absolute, and averaged over all the rows given."""
-
-    name: str
-    mean: float
-    largest: float
-    share_moved: float  # of the rows
-    span: float | None  # from the lowest training value to the highest; None for text
-    fixed: bool
+if TYPE_CHECKING:
+    from bulwarq.results.audit import Move
 
 
-def column_moves(schema: Schema, x: ArrayLike, adversarial: ArrayLike) -> tuple[ColumnMove, ...]:
-    """Compare rows with their attacked copies, column by column. A text column counts once."""
+def column_moves(schema: Schema, x: ArrayLike, adversarial: ArrayLike) -> tuple["Move", ...]:
+    """Compare rows with their attacked copies, column by column. A text column counts once.
+
+    Sizes are absolute, and averaged over all the rows given.
+    """
+    from bulwarq.results.audit import Move  # which would slow every first prediction
+
     check_schema(schema)
     x, moved = as_tensor(x, "x").detach(), as_tensor(adversarial, "adversarial").detach()
     if x.shape[:1] != moved.shape[:1] or {x.shape[1:].numel(), moved.shape[1:].numel()} != {
@@ -41,7 +37,9 @@ def column_moves(schema: Schema, x: ArrayLike, adversarial: ArrayLike) -> tuple[
     for name, categories in columns:
         sizes = steps[:, start : start + (len(categories) or 1)].amax(1)
         span = schema.ranges[1][start] - schema.ranges[0][start] if schema.ranges and not categories else None
-        share = float((sizes > 0).double().mean())
-        moves.append(ColumnMove(name, float(sizes.mean()), float(sizes.max()), share, span, start in fixed))
+        mean, largest, share = float(sizes.mean()), float(sizes.max()), float((sizes > 0).double().mean())
+        moves.append(
+            Move(name=name, mean=mean, largest=largest, share_moved=share, span=span, fixed=start in fixed)
+        )
         start += len(categories) or 1
     return tuple(moves)

@@ -1,31 +1,21 @@
-"""The routes, and the status that each kind of failure gets."""
+"""The routes."""
 
-import logging
+from functools import partial
 from typing import Any
 
-import torch
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from bulwarq.auditing.describing import backends_of
-from bulwarq.backends.device import Device
-from bulwarq.errors import BackendError, BulwarqError, InputError, LimitError
-from bulwarq.models.base import Classifier, class_probabilities
-from bulwarq.serve.batching import Batcher, Rows
+from bulwarq.errors import InputError
+from bulwarq.models.base import Classifier
+from bulwarq.serve.answering import probabilities
+from bulwarq.serve.batching import Batcher
 from bulwarq.serve.guards import Allowance, Limits, check_access, check_token, read_json_body
 from bulwarq.serve.messages import Description, Query, Refusal, Reply, RowReader, parse_query, reply_to
 from bulwarq.version import __version__
 
-_log = logging.getLogger("bulwarq.serve")
-
 _WAITING_QUERIES = 8  # of the largest size
-# A client learns that a backend failed, but not which, or why: that goes to the owner's log.
-_FAILURES = {
-    BackendError: (502, "A quantum provider failed, so there is no answer. Try again later."),
-    LimitError: (503, "The service has run out of shots or memory."),
-    Exception: (500, "The model failed on this query."),
-}
 
 
 def create_app(
@@ -39,35 +29,13 @@ def create_app(
         raise InputError(
             f"Only a Bulwarq model knows its inputs and classes, and this is a {type(model).__name__}."
         )
+    if not isinstance(limits, Limits | None):
+        raise InputError(f"limits is {limits!r:.60}, but must be a Limits, such as Limits(rate=100).")
     check_token(token)
     model.eval()
     schema, limits = model.schema, limits or Limits()
-    devices = [backend for backend in backends_of(model) if isinstance(backend, Device)]
-
-    @torch.no_grad()
-    def probabilities(rows: Rows) -> Rows:
-        try:
-            output = model(rows).cpu()
-            # A row that overflows must not change how its neighbours' outputs are read.
-            finite = output.reshape(len(rows), -1).isfinite().all(1)
-            values = torch.full((len(rows), len(schema.class_names)), torch.nan, dtype=torch.float64)
-            return values.index_put_((finite,), class_probabilities(output[finite])).numpy()
-        except InputError:
-            raise
-        except Exception as error:
-            # No traceback: a provider's own message can quote a request, credentials and all.
-            _log.error(
-                "A batch failed: %s", error if isinstance(error, BulwarqError) else type(error).__name__
-            )
-            raise HTTPException(
-                *next(v for kind, v in _FAILURES.items() if isinstance(error, kind))
-            ) from None
-        finally:
-            for device in devices:  # a service never resumes, so its shares' outputs need not stay on disk
-                device.finish()
-
     read_rows, allowance = RowReader(schema), Allowance(limits.rate)
-    batcher = Batcher(probabilities, _WAITING_QUERIES * limits.max_rows)
+    batcher = Batcher(partial(probabilities, model), _WAITING_QUERIES * limits.max_rows)
     # FastAPI's documentation pages would load scripts from other hosts.
     app = FastAPI(title="Bulwarq gateway", version=__version__, docs_url=None, redoc_url=None)
 

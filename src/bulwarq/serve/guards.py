@@ -46,7 +46,7 @@ def is_loopback(host: str) -> bool:
 
 def check_token(token: str | None) -> None:
     """Refuse a token that could be guessed, or that a header cannot carry."""
-    if token is not None and not re.fullmatch(r"[!-~]{16,}", token):
+    if token is not None and not (isinstance(token, str) and re.fullmatch(r"[!-~]{16,}", token)):
         raise InputError(
             "The token must be 16 or more ASCII characters, with no spaces. "
             "Make one with: python -c 'import secrets; print(secrets.token_urlsafe())'"

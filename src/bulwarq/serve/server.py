@@ -25,6 +25,8 @@ class Server:
         class_only: bool = False,
         limits: Limits | None = None,
     ) -> None:
+        if not isinstance(host, str):
+            raise InputError(f"host is {host!r:.60}, but must be an address, such as '127.0.0.1'.")
         if token is None and not is_loopback(host):
             raise InputError(
                 f"The address {host!r} is open to other machines, so the service needs a token. "
@@ -34,7 +36,7 @@ class Server:
         family, name = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
         try:
             self._socket = socket.create_server((host, port), family=family)
-        except (OSError, OverflowError) as error:
+        except (OSError, OverflowError, TypeError) as error:
             raise InputError(
                 f"Cannot listen on {name}:{port}: {error}. Choose another host or port."
             ) from error

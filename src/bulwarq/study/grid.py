@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 from collections import defaultdict
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,18 +27,23 @@ class Step(NamedTuple):
     needs: tuple["Step", ...] = ()
 
 
+def source_of(entry: DataSpec, folder: Path) -> Path | str:
+    """Return a path, which is relative to the study file's folder, or else a name."""
+    path = folder / Path(entry.source).expanduser()
+    return path if path.exists() else entry.source
+
+
 def load_all(spec: StudySpec, folder: Path) -> dict[str, Dataset]:
-    """Read every data set. A relative path is relative to the study file."""
+    """Read every data set."""
     variants = sum(len(model.defenses or spec.defenses) for model in spec.models.values())
     n_cells = len(spec.data) * variants * max(1, len(spec.threats)) * len(spec.seeds)
     if n_cells > MAX_CELLS:
         raise LimitError(f"This study has {n_cells:,} cells, and the limit is {MAX_CELLS:,}. Split it.")
     loaded = {}
     for name, entry in spec.data.items():
-        path = folder / Path(entry.source).expanduser()
         try:
             reading = entry.model_dump(exclude={"source", "train_rows", "test_rows"})
-            loaded[name] = _sized(load_data(path if path.exists() else entry.source, **reading), entry)
+            loaded[name] = _sized(load_data(source_of(entry, folder), **reading), entry)
         except BulwarqError as error:
             raise type(error)(f"data.{name}: {error}") from error
     return loaded
@@ -86,11 +92,25 @@ def _measures(spec: StudySpec, members: list[Step], wanted: set[str]) -> list[St
     for measure in sorted(wanted, key=spec.measure.index):
         for threat, settings in others.get(measure, threats).items():
             order = members[0].order._replace(step=measure, settings=settings)
-            cells = tuple(member.cells[0]._replace(threat=threat) for member in members)
-            steps.append(
-                Step(_hash(order, *(member.key for member in members)), order, cells, tuple(members))
-            )
+            steps.append(_measure(order, threat, members))
     return steps
+
+
+def without(steps: list[Step], failed: Container[str]) -> list[Step]:
+    """Drop the measures of models that failed to train. A transfer matrix goes on with the others."""
+    kept = []
+    for step in steps:
+        members = [need for need in step.needs if need.key not in failed]
+        if len(members) == len(step.needs):
+            kept.append(step)
+        elif members:
+            kept.append(_measure(step.order, step.cells[0].threat, members))
+    return kept
+
+
+def _measure(order: Order, threat: str, members: Sequence[Step]) -> Step:
+    cells = tuple(member.cells[0]._replace(threat=threat) for member in members)
+    return Step(_hash(order, *(member.key for member in members)), order, cells, tuple(members))
 
 
 def _hash(*parts: object) -> str:

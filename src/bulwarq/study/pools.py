@@ -1,6 +1,5 @@
 """Where steps run. Local processes and a Dask cluster both look like this one `Pool`."""
 
-import math
 import os
 import pickle
 import threading
@@ -8,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 from typing import Any
 
 import psutil
@@ -22,28 +22,26 @@ Members = Sequence[tuple[bytes, int | None]]
 Pool = Callable[[Order, str, Members], Future[Reply]]  # takes the name of the data set
 
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-_received: dict[str, Dataset] = {}  # in a local worker
+_received: dict[str, bytes] = {}  # in a local worker
 
 
 @contextmanager
 def local_pool(datasets: dict[str, Dataset], n_workers: int | None) -> Iterator[Pool]:
     """Run steps on a process a core. Each is a pool of its own, so one that dies fails one step alone."""
     own, processes = threading.local(), []
+    # Pickled here, or torch would use shared memory, which containers keep small.
+    pickled = {name: pickle.dumps(data) for name, data in datasets.items()}
 
     def relay(order: Order, name: str, members: Members) -> Reply:
         if not getattr(own, "process", None):
             own.process = loky.ProcessPoolExecutor(
-                1, initializer=_prepare_worker, initargs=[os.getpid()], env=_ONE_THREAD
+                1, initializer=_prepare_worker, initargs=[os.getpid(), pickled], env=_ONE_THREAD
             )
             processes.append(own.process)
         try:
-            reply = own.process.submit(_perform_locally, order, name, None, members).result()
-            while reply is None:  # a new worker, or one that loky has replaced
-                # Pickled here, or torch would use shared memory, which containers keep small.
-                data = pickle.dumps(datasets[name])
-                reply = own.process.submit(_perform_locally, order, name, data, members).result()
-            return reply  # type: ignore[no-any-return]
-        except loky.BrokenProcessPool:
+            reply: Reply = own.process.submit(_perform_locally, order, name, members).result()
+            return reply
+        except (loky.BrokenProcessPool, BrokenPipeError):
             own.process = None
             return Reply(failure="Its worker died, perhaps for lack of memory. Try fewer workers.")
 
@@ -81,19 +79,21 @@ def dask_pool(datasets: dict[str, Dataset], address: str) -> Iterator[Pool]:
             ) from error
 
 
-def _perform_locally(order: Order, name: str, data: bytes | None, members: Members) -> Reply | None:
-    """Run a step, or return None to ask for its data."""
-    if data is not None:
-        _received[name] = pickle.loads(data)
-    return perform(order, _received[name], members) if name in _received else None
+def _perform_locally(order: Order, name: str, members: Members) -> Reply:
+    return perform(order, _dataset(name), members)
 
 
-def _prepare_worker(parent: int) -> None:
-    """A study that is killed outright cannot stop its workers, so they watch for that."""
-    # loky would take the memory that data and libraries need for a leak, and restart after every step.
-    loky.process_executor._MAX_MEMORY_LEAK_SIZE = math.inf
+@lru_cache(maxsize=1)  # steps come a data set at a time
+def _dataset(name: str) -> Dataset:
+    data: Dataset = pickle.loads(_received[name])
+    return data
 
-    def watch() -> None:
+
+def _prepare_worker(parent: int, pickled: dict[str, bytes]) -> None:
+    """Take the data at the start, since loky restarts a worker that grows much after its first task."""
+    _received.update(pickled)
+
+    def watch() -> None:  # a study that is killed outright cannot stop its workers
         while psutil.Process().ppid() == parent:
             time.sleep(0.5)
         os._exit(1)

@@ -24,23 +24,23 @@ def with_test_rows(data: Dataset, n_rows: int | None, seed: int) -> Dataset:
             "with a test part of its own, is not split anew."
         )
     x, y = torch.cat([data.x_train, data.x_test]), torch.cat([data.y_train, data.y_test])
+    if n_rows >= len(x):
+        raise InputError(f"test_rows is {n_rows}, which leaves none of the {len(x)} rows to train on.")
     # In order of value first, so that the result does not depend on the loader's own split.
     test, train = np.split(np.asarray(value_order(x))[rng.permutation(len(x))], [n_rows])
     # The schema cannot describe this split, so a later audit must take any row of the source as seen.
     splits = tuple(
         split.model_copy(update={"cuts": (0.0,) * len(split.cuts)}) for split in data.schema.splits
     )
-    schema, notes = (
-        data.schema.model_copy(update={"splits": splits}),
-        f"Then split anew, with {n_rows:,} test rows.",
-    )
-    return Dataset(x[train], y[train], x[test], y[test], schema, data.name, (*data.notes, notes))
+    ranges = tuple(tuple(side.flatten().tolist()) for side in torch.aminmax(x[train], dim=0))
+    schema = data.schema.model_copy(update={"splits": splits, "ranges": ranges})
+    notes = (*data.notes, f"Then split anew, with {n_rows:,} test rows.")
+    return Dataset(x[train], y[train], x[test], y[test], schema, data.name, notes)
 
 
 def with_training_rows(data: Dataset, n_rows: int | None, seed: int) -> Dataset:
-    """Return `data` with that many of its training rows, and with their ranges."""
-    if n_rows is not None:
-        rows = np.random.default_rng(seed).permutation(len(data.x_train))[:n_rows]
-        data = replace(data, x_train=data.x_train[rows], y_train=data.y_train[rows])
-    ranges = tuple(tuple(side.flatten().tolist()) for side in data.ranges)
-    return replace(data, schema=data.schema.model_copy(update={"ranges": ranges}))
+    """Return `data` with that many of its training rows. The ranges stay, so all seeds meet one threat."""
+    if n_rows is None:
+        return data
+    rows = np.random.default_rng(seed).permutation(len(data.x_train))[:n_rows]
+    return replace(data, x_train=data.x_train[rows], y_train=data.y_train[rows])

@@ -24,6 +24,7 @@ from pydantic import (
 
 from bulwarq import models
 from bulwarq.auditing.defending import DEFENSES, defense_named
+from bulwarq.data.names import Key
 from bulwarq.errors import FileError, InputError, LimitError
 from bulwarq.models.base import Recipe
 from bulwarq.models.encoded import EncodedConfig
@@ -49,7 +50,6 @@ KINDS: dict[str, type[models.Classifier]] = {
 MEASURES = ("robustness", "proof", "transfer", "theft", "baseline")
 
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
-Key = str | int
 
 
 def _known(word: object, names: Iterable[str], what: str) -> None:
@@ -105,6 +105,7 @@ class DataSpec(_Table):
     decimal: Literal[".", ","] | None = None
     image_size: PositiveInt | None = None
     seed: Seed = 0
+    stratify: bool = True
     train_rows: PositiveInt | None = None
     test_rows: PositiveInt | None = None
 

@@ -2,14 +2,13 @@
 
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from bulwarq import models
 from bulwarq.attacks import PGD
@@ -21,6 +20,7 @@ from bulwarq.data import Dataset
 from bulwarq.errors import BulwarqError, UnsupportedError
 from bulwarq.evaluation import evaluate, transfer_matrix
 from bulwarq.models.base import Classifier, Recipe
+from bulwarq.models.running import score
 from bulwarq.results.base import Record
 from bulwarq.split import train_split
 from bulwarq.storage import load, save
@@ -32,7 +32,6 @@ from bulwarq.threats import Threat
 from bulwarq.training import train
 from bulwarq.version import __version__
 
-_ROWS_A_CALL = 4096
 _ONE_AT_A_TIME = threading.Lock()  # seeded steps use torch's global generator
 
 
@@ -122,17 +121,14 @@ def _train(
         for name, values in train(trained, data, **common, **schedule).tracked.items():
             figures += [Figure(f"{name}_at_epoch", epoch, value) for epoch, value in enumerate(values, 1)]
             figures.append(Figure(name, None, values[-1]))
-    scores = list(_scores(trained, data))
+    scores = _scores(trained, data)
     for number, share in enumerate(trained.shares if kind == "stiq" else (), 1):
         scores += _scores(share, data, f"share_{number}_")
     return trained, Outcome(figures=(*scores, *figures))
 
 
-@torch.no_grad()
-def _scores(model: Classifier, data: Dataset, prefix: str = "") -> Iterator[Figure]:
-    logits = torch.cat([model(x) for x in data.x_test.split(_ROWS_A_CALL)])
-    yield Figure(f"{prefix}accuracy", None, (logits.argmax(1) == data.y_test).double().mean().item())
-    yield Figure(f"{prefix}loss", None, F.cross_entropy(logits, data.y_test).item())
+def _scores(model: Classifier, data: Dataset, prefix: str = "") -> list[Figure]:
+    return [Figure(prefix + name, None, value) for name, value in score(model, data)._asdict().items()]
 
 
 def _robustness(members: list[Classifier], data: Dataset, seed: int, threat: dict[str, Any]) -> Outcome:

@@ -1,0 +1,47 @@
+"""What a study has done so far, in this run and in earlier ones."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from bulwarq.files import write_atomically
+from bulwarq.study.grid import Step
+from bulwarq.study.steps import Outcome, Reply
+
+
+class Ledger:
+    """A file for each finished step and each trained model. Failures last only for the run."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.outcomes: dict[str, Outcome] = {}  # all three by the steps' keys
+        self.failures: dict[str, str] = {}
+        self.computed: set[str] = set()
+
+    def missing(self, steps: Iterable[Step]) -> dict[str, Step]:
+        """Read what is stored, and return the other steps that have not been tried."""
+        untried = {step.key: step for step in steps if step.key not in self.failures}
+        for key, step in untried.items():
+            if key not in self.outcomes and (step.needs or self.model_path(step).exists()):
+                with suppress(OSError, ValidationError):  # a damaged outcome is computed again
+                    self.outcomes[key] = Outcome.model_validate_json(self._outcome_path(step).read_bytes())
+        return {key: step for key, step in untried.items() if key not in self.outcomes}
+
+    def record(self, step: Step, reply: Reply) -> None:
+        """Store a reply. The outcome is written last, since it marks the step as finished."""
+        if reply.outcome is None:
+            self.failures[step.key] = reply.failure
+            return
+        if reply.model:
+            write_atomically(self.model_path(step), reply.model)
+        write_atomically(self._outcome_path(step), reply.outcome.model_dump_json().encode())
+        self.outcomes[step.key] = reply.outcome
+        self.computed.add(step.key)
+
+    def model_path(self, step: Step) -> Path:
+        return self._folder / "models" / f"{step.key}.safetensors"
+
+    def _outcome_path(self, step: Step) -> Path:
+        return self._folder / "cells" / f"{step.key}.json"
