@@ -188,3 +188,8 @@ def test_imported_model(iris, curved):
 def test_bad_arguments(change, message):
     with pytest.raises(InputError, match=message):
         bq.certify(rotation(), **{"x": [[0.5]], "y": [0], "threat": bq.Linf(0.1)} | change)
+
+
+def test_a_path_in_place_of_the_model_is_not_sent_to_smoothing():
+    with pytest.raises(InputError, match=r"bq\.load reads one"):
+        bq.certify("model.safetensors", [[0.5]], [0], bq.Linf(0.1))

@@ -231,3 +231,15 @@ def test_a_lone_logit_that_starts_out_like_a_probability_is_still_learnt_as_a_lo
     loss = nn.functional.binary_cross_entropy_with_logits(model(data.x_train)[:, 0], data.y_train.float())
     assert history.loss[-1] == pytest.approx(loss.item(), rel=0.01)
     assert bq.evaluate(model, data.x_test, data.y_test, bq.Linf(0)).clean_accuracy == 1
+
+
+@pytest.mark.parametrize(("built", "given"), [([0, 1], [3, 8]), ([3, 8], [0, 1])])
+def test_the_digits_0_and_1_do_not_pass_for_unnamed_classes(built, given):
+    model, data = (
+        bq.models.fourier(bq.load_data("digits", classes=built)),
+        bq.load_data("digits", classes=given),
+    )
+    with pytest.raises(InputError, match=f"Class 0 is '{given[0]}' in the data"):
+        bq.train(model, data)
+    arrays = bq.Dataset.from_arrays(data.x_train, data.y_train, data.x_test, data.y_test)
+    assert bq.train(model, arrays, epochs=1).epochs == 1

@@ -7,8 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from bulwarq.backends import Simulator
+from bulwarq.errors import InputError
 
 Model = Callable[[Tensor], Tensor]
+
+
+def check_callable(model: object) -> None:
+    """Refuse a path, a class or anything else in place of a model."""
+    if isinstance(model, type) or not callable(model):
+        raise InputError(f"model is {model!r:.60}. Give a torch module; bq.load reads one from a file.")
 
 
 def parts_of(model: Model) -> list[nn.Module]:

@@ -7,13 +7,13 @@ from functools import cached_property
 from itertools import chain
 
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from bulwarq.attacks.borrowing import Model, frozen, parts_of, shots_from_torch
+from bulwarq.attacks.borrowing import Model, check_callable, frozen, parts_of, shots_from_torch
 from bulwarq.errors import InputError, UnsupportedError
 from bulwarq.models.base import Classifier, class_logits, seeded
-from bulwarq.settings import Settings, validated
+from bulwarq.settings import Seed, Settings, validated
 from bulwarq.tensors import ArrayLike, as_tensor, check_finite
 from bulwarq.threats import Threat
 
@@ -22,7 +22,7 @@ _VALUES_A_CALL = 2**18
 
 
 class _Options(Settings):
-    seed: int = Field(ge=0, lt=2**63)
+    seed: Seed
     batch_size: PositiveInt | None
 
 
@@ -50,8 +50,7 @@ class Victim:
     """
 
     def __init__(self, model: Model, x: ArrayLike, batch_size: int | None = None) -> None:
-        if isinstance(model, type) or not callable(model):
-            raise InputError(f"model is {model!r:.60}. Give a torch module; bq.load reads one from a file.")
+        check_callable(model)
         self.model = model
         self.x = as_tensor(x, "x").detach()
         if self.x.ndim < 2 or not self.x.shape[1:].numel() or self.x.is_complex():

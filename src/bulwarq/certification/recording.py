@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bulwarq.attacks.borrowing import check_callable
 from bulwarq.backends import Backend, Simulator
 from bulwarq.certification.affinity import NotAffineError, OnlyAffine
 from bulwarq.circuits import Circuit
 from bulwarq.errors import UnsupportedError
 from bulwarq.models.base import Classifier
+from bulwarq.models.running import backends_of
 from bulwarq.tensors import ArrayLike, as_tensor
 
 _Made = Callable[[Tensor], Tensor]
@@ -84,12 +86,13 @@ def recording(model: nn.Module, n_rows: int, made: _Made = lambda zeros: zeros) 
 
 def local_copy(model: object) -> nn.Module:
     """Return a frozen copy on the CPU, refusing a model that does not run circuits on the simulator."""
-    if not isinstance(model, nn.Module) or not (hosts := _hosts(model)):
-        raise refusal(f"a {type(model).__name__} runs no circuit on a Bulwarq backend")
-    for host in hosts:
-        if type(host.backend) is not Simulator:
+    check_callable(model)
+    if not isinstance(model, nn.Module) or not (backends := backends_of(model)):
+        raise refusal("it runs no circuit on a Bulwarq backend")
+    for backend in backends:
+        if type(backend) is not Simulator:
             raise refusal(
-                f"the errors of its {type(host.backend).__name__} backend are not known exactly (to prove "
+                f"the errors of its {type(backend).__name__} backend are not known exactly (to prove "
                 "it under a stated noise model, pass model.on(Simulator(noise=...)))"
             )
     with torch.inference_mode(False):

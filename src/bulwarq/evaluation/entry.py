@@ -4,16 +4,17 @@ import math
 from collections import Counter
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bulwarq.attacks import Problem, examined
-from bulwarq.attacks.borrowing import Model, parts_of
+from bulwarq.attacks.borrowing import Model
 from bulwarq.errors import InputError, UnsupportedError
 from bulwarq.evaluation.fidelity import state_fidelity
 from bulwarq.evaluation.findings import finding
 from bulwarq.evaluation.protocol import VERSION, Campaign
 from bulwarq.evaluation.scoring import DRAWS, Outcome, score
 from bulwarq.models.quantum import QuantumClassifier
+from bulwarq.models.running import backends_of
 from bulwarq.results.base import Interval, ThreatRecord, binomial_interval
 from bulwarq.results.evaluation import ClassResult, CurvePoint, Evaluation, Stage
 from bulwarq.tensors import ArrayLike, as_tensor
@@ -52,8 +53,8 @@ def evaluate(
 
 def _check_local(model: Model) -> None:
     """A budget of paid shots would run out partway, and leave nothing to show for them."""
-    for part in parts_of(model):
-        if provider := getattr(getattr(part, "backend", None), "provider", None):
+    for backend in backends_of(model) if isinstance(model, nn.Module) else ():
+        if provider := getattr(backend, "provider", None):
             raise UnsupportedError(
                 f"The model runs on {provider!r}, and the protocol needs thousands of circuits a sample. "
                 "Evaluate it on a local simulator and run result.adversarial on the remote machine, or "

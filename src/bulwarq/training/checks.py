@@ -33,14 +33,24 @@ def check_schema(ours: Schema, theirs: Schema) -> None:
             f"The data has inputs of shape {theirs.input_shape} and {theirs.n_classes} classes, but the "
             f"model takes {ours.input_shape} and has {ours.n_classes}. Build the model from this data."
         )
-    for what, *names in (
-        ("Class", ours.class_names, theirs.class_names),
-        ("Feature", ours.feature_names, theirs.feature_names),
-    ):
-        named = [side for side in names if side and side != tuple(map(str, range(len(side))))]
-        for i, (mine, other) in enumerate(zip(*named, strict=True) if len(named) == 2 else ()):
+    pairs = {
+        "Class": (_class_names(ours, theirs), _class_names(theirs, ours)),
+        "Feature": (_unless_numbered(ours.feature_names), _unless_numbered(theirs.feature_names)),
+    }
+    for what, names in pairs.items():
+        for i, (mine, other) in enumerate(zip(*names, strict=False)):
             if mine != other:
                 raise InputError(
                     f"{what} {i} is {other!r} in the data but {mine!r} in the model. Give data with the "
                     "model's names in its order, or build a new model from this data."
                 )
+
+
+def _class_names(schema: Schema, other: Schema) -> tuple[str, ...]:
+    """Classes 0, 1, ... stand in for any names, unless they were read from a source, as digits are."""
+    read = schema.splits and schema.ranges and all(map(str.isdigit, other.class_names))
+    return schema.class_names if read else _unless_numbered(schema.class_names)
+
+
+def _unless_numbered(names: tuple[str, ...] | None) -> tuple[str, ...]:
+    return names if names and names != tuple(map(str, range(len(names)))) else ()

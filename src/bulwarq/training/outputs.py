@@ -10,15 +10,14 @@ from bulwarq.attacks import examined
 from bulwarq.attacks.victim import both_probabilities
 from bulwarq.errors import InputError
 from bulwarq.models.base import Classifier, class_logits, evaluating
-from bulwarq.models.imported import Imported
 
 _PROBED_ROWS = 64
 
 
 def gives_lone_probability(model: nn.Module, x: Tensor, n_classes: int, like: Tensor) -> bool:
     """Refuse outputs that do not fit the classes, and say if there is just one, the chance of class 1."""
-    if isinstance(model, Classifier) and not (isinstance(model, Imported) and n_classes == 2):
-        return False  # known without a run, which could cost shots
+    if isinstance(model, Classifier):
+        return False  # an import has widened it already, and a run could cost shots
     output = _first_output(model, x[:2].to(like), n_classes)
     if output.shape[1:].numel() > 1 or not _within_0_and_1(output):
         return False
@@ -57,6 +56,6 @@ def _first_output(model: nn.Module, x: Tensor, n_classes: int) -> Tensor:
         found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
         raise InputError(
             f"For {len(x)} rows the model returns {found}, but the data has {n_classes} classes. "
-            "Return one logit a class, or a single logit for two classes."
+            "Return one logit a class, or for two classes a single logit or probability."
         )
     return output
