@@ -1,6 +1,8 @@
 """Every Python block in the docs runs, a page's blocks in order and in one namespace."""
 
+import inspect
 import re
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,12 @@ import bulwarq as bq
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SHARED = "seed", "progress"  # the reference states these once
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.MULTILINE | re.DOTALL)
 
 
 @pytest.mark.parametrize(
@@ -22,13 +29,32 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)(?:#[^)]*)?\)", BLOCK.sub("", page.read_text("utf-8")))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / (file or page.name)
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", prose(target), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+def test_the_readme_leads_to_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name}" not in prose(PAGES[0])] == []
 
 
 def test_the_reference_lists_every_public_name():
     words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text("utf-8")))
-    assert {*bq.__all__, *bq.defenses.__all__} - words == {"__version__"}
+    errors = {name for name in vars(bq.errors) if name.endswith("Error")}
+    assert {*bq.__all__, *bq.defenses.__all__, *errors} - words == {"__version__"}
+
+
+def test_the_references_calls_have_the_codes_arguments():
+    calls = re.findall(r"`([\w.]+)\(([^`]*)\)`", prose(ROOT / "docs/api.md"))
+    calls = [(name, words.split(", ")) for name, words in calls if name.partition(".")[0] in bq.__all__]
+    assert len(calls) > 30
+    for name, words in calls:
+        real = [each for each in inspect.signature(attrgetter(name)(bq)).parameters if each not in SHARED]
+        shown = [word.removesuffix("=") for word in words]
+        assert set(shown[:-1]) < set(real) if "..." in shown else shown == real, name
 
 
 def test_the_readme_shows_its_examples_real_output(capsys):

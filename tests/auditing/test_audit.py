@@ -80,7 +80,8 @@ def test_attacked_inputs_read_back_exactly_in_either_precision(result, model, ir
 def test_a_results_methods_refuse_wrong_arguments(result, iris, tmp_path):
     for call, message in [
         (lambda: result.save(tmp_path / "report.html"), "takes a folder"),
-        (lambda: result.save(None), "takes a folder"),
+        (lambda: result.save(None), "must be a path"),
+        (lambda: result.proof.accuracy_at("0.1"), "one number from 0"),
         (lambda: result.theft.audits[0].curve("all circuits"), "Choose from"),
         (lambda: relative_threat(iris), "data.schema"),
     ]:

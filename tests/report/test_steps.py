@@ -40,7 +40,7 @@ def test_commands_run_and_keep_the_columns_and_every_earlier_model():
     audit = audited("sealed.safetensors 'my table.csv' --eps 0.05")
     for step in steps.harden(audit), steps.prove(audit), steps.seal(audit):
         run(step.code)
-    run(steps.guard(audit, audit.certified_accuracy).code)
+    run(steps.guard(audit, "").code)
     run(steps.harden(audited("sealed-hardened.safetensors 'my table.csv'")).code)
     schemas = [bq.load(path).schema for path in Path().glob("*.safetensors")]
     assert [(schema.n_features, schema.fixed_features) for schema in schemas] == [(3, (2,))] * 5
@@ -67,7 +67,7 @@ def test_python_runs_though_no_threat_was_given(table_audit, table_model, table)
     unproved = table_audit.model_copy(
         update={"robustness": table_audit.robustness.model_copy(update={"proof": None})}
     )
-    guard = steps.guard(table_audit, table_audit.proof.certified_interval.low)
+    guard = steps.guard(table_audit, "")
     for step in (
         guard,
         steps.harden(table_audit),

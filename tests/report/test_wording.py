@@ -23,7 +23,7 @@ def test_rounding_never_narrows_an_interval_or_claims_all_or_none(a, b):
     assert (percent(a) == "0%") == (a == 0)
 
 
-def with_outcomes(audit, *, proved=0, unbroken=0, fooled=0, findings=(), shots=100.0):
+def with_outcomes(audit, *, proved=0, unbroken=0, fooled=0, findings=(), shots=100.0, method="angle"):
     n = proved + unbroken + fooled
     evaluation = {
         "robust": torch.arange(n) < proved + unbroken,
@@ -36,7 +36,11 @@ def with_outcomes(audit, *, proved=0, unbroken=0, fooled=0, findings=(), shots=1
     robustness = {
         "evaluation": audit.evaluation.model_copy(update=evaluation),
         "proof": audit.proof.model_copy(
-            update={"outcomes": outcomes, "robust_shots_needed": torch.full((n,), shots)}
+            update={
+                "outcomes": outcomes,
+                "methods": (method,) * n,
+                "robust_shots_needed": torch.full((n,), shots),
+            }
         ),
     }
     return audit.model_copy(update={"robustness": audit.robustness.model_copy(update=robustness)})
@@ -48,6 +52,18 @@ def with_outcomes(audit, *, proved=0, unbroken=0, fooled=0, findings=(), shots=1
         ({"unbroken": 10, "fooled": 90}, "Yes, often.", "from 100% to 10%", "Adversarial"),
         ({"unbroken": 90, "fooled": 10}, "Yes, sometimes.", "Nothing is proved", "Adversarial"),
         ({"proved": 50, "unbroken": 49, "fooled": 1}, "Yes, rarely.", "below 50%", "Certified"),
+        (
+            {"proved": 89, "unbroken": 1, "fooled": 10},
+            "Yes, sometimes.",
+            "below 89%",
+            "certified_accuracy >=",
+        ),
+        (
+            {"proved": 90, "fooled": 10, "method": "branch and bound"},
+            "Yes, sometimes.",
+            "lower",
+            "Adversarial",
+        ),
         ({"unbroken": 100}, "Not by these attacks.", "a stronger attack may do more", "Certified"),
         ({"proved": 100}, "Not on these rows.", "It is proved", "certified_accuracy >="),
     ],

@@ -1,8 +1,5 @@
 """Putting a model, its data and a few attacked rows into records, so that a report needs neither."""
 
-from collections.abc import Iterable
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -10,6 +7,7 @@ from bulwarq.auditing.spans import feature_spans
 from bulwarq.backends import Backend
 from bulwarq.data import Dataset, column_moves
 from bulwarq.models.base import Classifier
+from bulwarq.models.running import backends_of
 from bulwarq.results.audit import DataRecord, Example, ModelRecord, Move
 from bulwarq.results.evaluation import Evaluation
 from bulwarq.text import visible
@@ -44,12 +42,6 @@ def describe_model(model: nn.Module) -> ModelRecord:
     )
 
 
-def backends_of(model: nn.Module) -> list[Backend]:
-    """Return every backend that `model` runs a circuit on."""
-    found: Iterable[Any] = (getattr(part, "backend", None) for part in model.modules())
-    return [backend for backend in found if hasattr(backend, "expectations")]
-
-
 def _backend_name(backend: Backend) -> str:
     device = getattr(backend, "device", type(backend).__name__)
     return f"{device}, {'exact values' if backend.shots is None else f'{backend.shots:,} shots'}"
@@ -75,5 +67,4 @@ def describe_moves(evaluation: Evaluation, data: Dataset) -> tuple[Move, ...]:
     fooled, x = evaluation.fooled_rows, data.x_test.cpu()
     if x.ndim > 2 or not fooled:
         return ()
-    moves = column_moves(data.schema, x[fooled], evaluation.adversarial.to(x)[fooled])
-    return tuple(Move.model_validate(move, from_attributes=True) for move in moves)
+    return column_moves(data.schema, x[fooled], evaluation.adversarial.to(x)[fooled])

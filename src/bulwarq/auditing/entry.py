@@ -1,11 +1,11 @@
 """`audit` and its result."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor, nn
 
+from bulwarq.arguments import as_path
 from bulwarq.auditing.describing import choose_examples, describe_data, describe_model, describe_moves
 from bulwarq.auditing.spans import relative_threat
 from bulwarq.certification import certify
@@ -38,7 +38,7 @@ class Audit(AuditRecord):
         """Write `report.html` and `report.json` in `folder`, and return the page's path."""
         from bulwarq.report.html import audit_page  # it loads matplotlib
 
-        if not isinstance(folder, str | os.PathLike) or Path(folder).suffix in (".html", ".json"):
+        if as_path(folder, "folder").suffix in (".html", ".json"):
             raise InputError(f"save takes a folder, not {folder!r:.60}. It writes {PAGE} and {RECORD} there.")
         files = {RECORD: self.model_dump_json(), PAGE: audit_page(self)}
         for name, text in files.items():
@@ -94,13 +94,7 @@ def _check_fits(model: nn.Module, data: Dataset) -> None:
         raise InputError(f"The model is a {type(model).__name__}, but must be a torch.nn.Module.")
     if not isinstance(model, Classifier):
         return
-    others = {split.fingerprint for split in model.schema.splits if split not in data.schema.splits}
-    if len(data.x_train) and any(split.fingerprint in others for split in data.schema.splits):
-        raise InputError(
-            f"A model was trained on another split of {data.name}, so some test rows here are its training "
-            "rows. Use the seed and stratify that it was trained with (`bulwarq split` seals a model with "
-            "stratify=False), or rows that no model has seen."
-        )
+    model.check_held_out(data)
     if model.schema.ranges is None:
         return  # it was not built from a data set, so its names are mere numbers
     for what in ("class_names", "feature_names"):

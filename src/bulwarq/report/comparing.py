@@ -59,8 +59,6 @@ def sections(study: Study, data: str) -> dict[str, Measures]:
 
 
 def threat_name(study: Study, name: str) -> str:
-    if name not in study.threats:
-        return f"threat {name}"
     norm, eps = study.threats[name]
     return f"threat {name} ({NORMS[norm]}, {text.number(100 * eps)}% of a feature's range)"
 

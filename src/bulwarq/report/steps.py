@@ -44,9 +44,10 @@ def prove(audit: AuditRecord) -> Step:
     return _training(audit, advice, _new_model("train", run, "certified", *options))
 
 
-def guard(audit: AuditRecord, accuracy: float) -> Step:
-    advice, run = "Keep it so: make your tests fail if it slips.", audit.invocation
-    least = f"{math.floor(100 * accuracy) / 100:g}"
+def guard(audit: AuditRecord, opening: str) -> Step:
+    assert audit.proof is not None
+    advice, run = f"{opening} make your tests fail if it slips.", audit.invocation
+    least = f"{math.floor(100 * audit.proof.certified_interval.low) / 100:g}"
     if run is None:
         code = f"assert bq.audit(model, data, threat, theft=False).certified_accuracy >= {least}"
         return Step(advice, _python(audit, code))

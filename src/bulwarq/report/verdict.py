@@ -75,13 +75,7 @@ def _fooling(audit: AuditRecord) -> Answer:
         reason = f"With eps 0 nothing was changed. The model is right on {clean} of the test rows."
         return answer("Not tested.", "unknown", reason, Step("Audit it with an eps above 0."))
 
-    reason = _under_attack(audit, rows)
-    if rows.frequency != "rarely":
-        step = steps.harden(audit)
-    elif audit.proof and rows.unbroken < _RARELY * rows.right:
-        step = steps.guard(audit, audit.proof.certified_interval.low)
-    else:
-        step = steps.prove(audit)
+    reason, step = _under_attack(audit, rows), _remedy(audit, rows)
     if not rows.fooled:
         word = "Not by these attacks." if rows.unbroken else "Not on these rows."
         return answer(word, "mixed" if evaluation.warnings else "good", reason, step)
@@ -93,6 +87,17 @@ def _fooling(audit: AuditRecord) -> Answer:
     ):
         word = f"{earlier.frequency.capitalize()} before; now {rows.frequency}."
     return answer(word, "mixed" if rows.frequency == "rarely" else "bad", reason, step)
+
+
+def _remedy(audit: AuditRecord, rows: Tally) -> Step:
+    proof = audit.proof
+    if rows.frequency == "rarely":
+        settled = proof and rows.unbroken < _RARELY * rows.right
+        return steps.guard(audit, "Keep it so:") if settled else steps.prove(audit)
+    # The closed-form bounds hold only while the encoding weights are small, and hardening grows them.
+    if proof and 2 * (rows.proved - proof.proved_by.get("branch and bound", 0)) > rows.right:
+        return steps.guard(audit, "Most rows are proved, which adversarial training could undo. Instead,")
+    return steps.harden(audit)
 
 
 def useless(evaluation: Evaluation) -> bool:

@@ -66,7 +66,7 @@ def enough_for_most(shots: Tensor) -> int:
 
 def phrases(line: str) -> list[str]:
     """Cut a line of code where it may wrap, which is never between an option and its value."""
-    return re.findall(r"--?\w\S* [^- ][^ ]*|[^ ]+| ", line)
+    return re.findall(r"--?\w\S* [^- ][^ ]*|[^ (]+\(?|.", line)
 
 
 def attack_name(attack: str) -> str:

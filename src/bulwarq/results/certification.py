@@ -1,12 +1,13 @@
 """What was proved of a model, and, apart from that, what holds with high confidence of its smoothed twin."""
 
 from collections import Counter
-from typing import Literal
+from typing import Literal, SupportsFloat
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
+from bulwarq.errors import InputError
 from bulwarq.results.base import Interval, Reals, Record, Result, ThreatRecord, Values, binomial_interval
 
 Outcome = Literal["proved", "broken", "undecided"]
@@ -27,6 +28,8 @@ class _Radii(Result):
 
     def certified_at(self, eps: float) -> Tensor:
         """Return the mask of rows that are certified to be right within `eps`."""
+        if not (isinstance(eps, SupportsFloat) and float(eps) >= 0):
+            raise InputError(f"eps is {eps!r:.60}, but must be one number from 0.")
         return (self.radius >= eps) & (self.radius > 0)
 
     def accuracy_at(self, eps: float) -> float:

@@ -58,7 +58,7 @@ class Study(Result):
 
     name: str
     seeds: tuple[int, ...]
-    threats: dict[str, tuple[str, float]] = Field(default_factory=dict)  # norm, and eps as a share of range
+    threats: dict[str, tuple[str, float]]  # each one's norm, and its eps as a fraction of a feature's span
     computed: int
     reused: int
     failures: tuple[Remark, ...]
