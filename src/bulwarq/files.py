@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
+from bulwarq.arguments import as_path
 from bulwarq.errors import FileError
 
 PathLike = str | os.PathLike[str]
@@ -13,7 +14,7 @@ PathLike = str | os.PathLike[str]
 
 def write_atomically(path: PathLike, content: bytes) -> None:
     """Replace `path` with `content` in one step, making its folder if needed."""
-    target = Path(path).resolve()
+    target = as_path(path).resolve()
     draft = target.parent / f".{uuid.uuid4().hex}.part"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

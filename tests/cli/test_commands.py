@@ -273,6 +273,16 @@ def test_predict_passes_on_the_probabilities_of_a_model_that_returns_them(bulwar
     assert float(first[1]) == pytest.approx(math.cos(5.1 / 2) ** 2, abs=1e-5)
 
 
+def test_a_sealed_model_trained_on_another_file_still_splits_it_without_labels(bulwarq):
+    for name, step in {"first.csv": 37, "second.csv": 41}.items():
+        Path(name).write_text(
+            "a,b,label\n" + "".join(f"{i / step},{i * step % 7.3},{i % 2}\n" for i in range(60))
+        )
+    bulwarq("split", "first.csv", "-o", "m", "--qubits", 2, "--layers", 1)
+    bulwarq("train", "second.csv", "--from", "m", "-o", "further", "--epochs", 1)
+    assert [split.stratified for split in bq.load("further").schema.splits] == [False, False]
+
+
 def test_a_sealed_model_is_compared_on_rows_that_neither_model_saw(bulwarq, pair):
     bulwarq("split", "iris", "-o", "sealed")
     err = bulwarq("audit", "sealed", "iris", "--before", pair, "--out", "r", "--no-theft").err

@@ -88,7 +88,9 @@ def train(
     earlier = bq.load(start) if start else None
     reading = given(label=label, ignore=ignore, decimal=decimal)
     like = earlier.schema if earlier and earlier.schema.ranges else None  # an import may have no data
-    dataset = read(data, **reading, fixed=fixed, classes=classes, image_size=image_size, like=like, seed=seed)
+    stratify = not isinstance(earlier, bq.models.Sealed)  # as in `split`
+    shaping = given(fixed=fixed, classes=classes, image_size=image_size)
+    dataset = read(data, **reading, **shaping, like=like, seed=seed, stratify=stratify)
     classifier = earlier or _build(
         model or Kind.REUPLOADING, dataset, seed, **given(n_qubits=qubits, n_layers=layers)
     )

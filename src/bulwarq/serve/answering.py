@@ -36,8 +36,8 @@ class _Idle(Simulator):
     def expectations(
         self, circuit: Circuit, angles: ArrayLike, observables: Sequence[str], **options: Any
     ) -> Tensor:
-        angles, _ = check_inputs(circuit, angles, **options)
-        return angles.new_zeros(len(angles), len(observables))
+        checked, _ = check_inputs(circuit, angles, **options)
+        return checked.new_zeros(len(checked), len(observables))
 
 
 @torch.no_grad()
