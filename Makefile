@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test lint bench
+.PHONY: setup demo test lint bench lowest
 
 setup: .venv/.dev
 
@@ -20,6 +20,13 @@ lint: .venv/.dev
 
 bench: .venv/.bench .venv-mindquantum/.ready
 	$(BIN)/python -m benchmarks.headline
+
+# The tests again, with each "name>=version" in pyproject.toml held at exactly that version.
+lowest:
+	$(PYTHON) -m venv .venv-lowest
+	grep -oE '[][a-z0-9-]+>=[0-9.]+' pyproject.toml | sed -E 's/(\[.*\])?>=/==/' > .venv-lowest/floors.txt
+	.venv-lowest/bin/python -m pip install --quiet --constraint .venv-lowest/floors.txt --editable '.[dev]'
+	.venv-lowest/bin/python -m pytest --numprocesses 2
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
