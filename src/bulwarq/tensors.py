@@ -35,6 +35,22 @@ def check_finite(values: Tensor, name: str) -> None:
         )
 
 
+def unit_rows(state: Tensor) -> Tensor:
+    """Return each row of real or complex amplitudes divided by its norm, refusing a row that has none."""
+    parts = torch.view_as_real(state.resolve_conj()).flatten(1) if state.is_complex() else state
+    norm = torch.linalg.vector_norm(parts, dim=1, keepdim=True)
+    if not norm.clamp(1e-10, 1e10).equal(norm):  # the squares may have overflowed or vanished
+        check_finite(state, "state")
+        largest = parts.detach().abs().amax(1, keepdim=True)
+        if not largest.all():
+            row = int((largest == 0).nonzero()[0, 0])
+            raise InputError(
+                f"Row {row} has only zero amplitudes, so it is no quantum state. Remove or shift it."
+            )
+        norm = largest * torch.linalg.vector_norm(parts / largest, dim=1, keepdim=True)
+    return torch.div(state, norm)
+
+
 def as_labels(labels: ArrayLike, n_rows: int, n_classes: int | None = None, name: str = "y") -> Tensor:
     """Return `labels` as int64 of shape [n_rows], each in 0..n_classes-1."""
     values = as_tensor(labels, name)

@@ -87,9 +87,29 @@ def test_gradients_match_finite_differences_in_chunks_too(monkeypatch):
         return backend.expectations(circuit, angles, ["ZI", "XY"], state=state)
 
     assert torch.autograd.gradcheck(run, inputs, fast_mode=True)
+    assert torch.autograd.gradgradcheck(run, inputs, fast_mode=True)
     whole = with_gradients(run(*inputs), *inputs)
+    monkeypatch.setattr(density, "_COMPILED_QUBITS", 0)
     monkeypatch.setattr(density, "_GRAPH_VALUES", 1)
     assert_close(with_gradients(run(*inputs), *inputs), whole)
+
+
+@pytest.mark.parametrize(("n_qubits", "n_rows"), [(1, 1), (1, 70), (2, 9), (3, 1), (3, 65)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.float32, 1e-4)])
+def test_the_compiled_kernel_matches_plain_torch(n_qubits, n_rows, dtype, tolerance, monkeypatch):
+    circuit, backend = random_circuit(n_qubits, n_rows, repeats=1), bq.Simulator(noise=NOISE)
+    angles, state = random_angles(circuit, n_rows, 0, dtype), random_state(n_rows, n_qubits)
+    observables = 2 * random_observables(n_qubits, n_rows)
+
+    def results():
+        return [
+            with_gradients(backend.expectations(circuit, angles, observables), angles),
+            with_gradients(backend.expectations(circuit, angles, observables, state=state), angles, state),
+        ]
+
+    compiled = results()
+    monkeypatch.setattr(density, "_COMPILED_QUBITS", 0)
+    assert_close(compiled, results(), atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("rates", [None, bq.Noise(depolarizing=0.03, amplitude_damping=0.05, readout=0.04)])

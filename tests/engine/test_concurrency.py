@@ -39,7 +39,7 @@ def expected():
 def test_results_do_not_depend_on_threads(expected, runtime, monkeypatch):
     monkeypatch.setattr(workers, "PARALLEL", runtime)
     assert_identical(map(simulate, range(8)), expected)
-    wide = bq.circuits.strongly_entangling(17, 1)
+    wide = bq.circuits.strongly_entangling(18, 1)
     on_two = simulate(0, wide, 1)
     torch.set_num_threads(1)
     assert_identical(on_two, simulate(0, wide, 1))
@@ -70,8 +70,9 @@ def test_forked_workers_after_the_parent_used_its_threads(expected):
 def test_a_new_process_finds_the_kernel_on_disk():
     simulate(0)
     script = (
-        "from tests.engine.test_concurrency import simulate, workers; simulate(0); "
-        "print(len(workers.run_stage.stats.cache_hits), len(workers.run_stage.stats.cache_misses))"
+        "from tests.engine.test_concurrency import simulate; simulate(0); "
+        "from bulwarq.engine.kernel import run_steps; "
+        "print(len(run_steps.stats.cache_hits), len(run_steps.stats.cache_misses))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["1", "0"]
 

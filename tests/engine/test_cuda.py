@@ -33,7 +33,7 @@ def test_the_kernel_compiles_to_ptx(real, capability, monkeypatch):
     # Numba asks the card which version to compile device functions for.
     card = SimpleNamespace(compute_capability=(capability, 0))
     monkeypatch.setattr(dispatcher, "get_current_device", lambda: card)
-    tables = [types.Array(from_dtype(np.dtype(dtype)), 1, "C") for dtype in (SWEEP, TERM, np.int64)]
+    tables = [types.Array(from_dtype(np.dtype(dtype)), 1, "C") for dtype in (SWEEP, TERM, np.int64, np.int64)]
     matrices = [types.Array(from_dtype(np.dtype(real)), 2, "C")] * 6
     signature = types.void(*tables, types.int64, types.boolean, *matrices)
     ptx, _ = numba_cuda.compile_ptx(cuda_kernel.build(real().itemsize).py_func, signature, cc=(capability, 0))

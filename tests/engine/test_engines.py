@@ -1,5 +1,4 @@
 import math
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +8,8 @@ from torch.testing import assert_close
 
 import bulwarq as bq
 from bulwarq.circuits import ANSATZES, GATES, Circuit, Operation, Slot, ansatz, op, z_on_each
-from bulwarq.engine import fast
+from bulwarq.engine import dealing, fast, staging
+from bulwarq.engine.reduction import reduce_circuit
 from tests.random_circuits import (
     pennylane_result,
     random_angles,
@@ -49,26 +49,58 @@ def test_each_gate_has_pennylanes_matrix_and_global_phase(gate, simulator):
     )
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(48))
 def test_every_layout_matches_the_portable_engine(seed, monkeypatch):
-    n_qubits, n_rows = 2 + seed % 7, [1, 3, 21][seed % 3]
-    runner = replace(fast._RUNNER, tile_bits=lambda *_: 1 + seed // 2 % n_qubits)
-    monkeypatch.setattr(fast, "expectations", runner.expectations)
-    monkeypatch.setattr(fast, "states", runner.states)
-    monkeypatch.setattr(fast, "_GROUP_BYTES", 2**9)
-    monkeypatch.setattr(fast, "_KEPT_BYTES", 2**30 * (seed % 2))
-    circuit, observables = random_circuit(n_qubits, seed), random_observables(n_qubits, seed, 7)
-    angles, state = random_angles(circuit, n_rows, seed), random_state(n_rows, n_qubits)
+    rng = np.random.default_rng(seed)
+    n_qubits, n_rows = int(rng.integers(9, 12) if seed % 4 else rng.integers(1, 9)), rng.choice([1, 3, 21])
+    monkeypatch.setattr(fast, "_ALWAYS_SPREAD", 9)
+    monkeypatch.setattr(fast, "_KEPT_BYTES", rng.choice([0, 2**30]))
+    monkeypatch.setattr(staging, "BLOCK_BITS", int(rng.integers(5, 9)))
+    monkeypatch.setattr(dealing, "_SHARED_BITS", rng.choice([9, 18]))
+    dtype, tolerance = [(torch.float64, 1e-11), (torch.float32, 1e-4)][rng.integers(2)]
+    circuit, observables = random_circuit(n_qubits, 100 + seed, 2), random_observables(n_qubits, seed, 7)
+    angles, state = random_angles(circuit, n_rows, seed, dtype), random_state(n_rows, n_qubits)
+    real = state.real.detach().requires_grad_()
 
     def results(simulator):
         return [
             with_gradients(simulator.expectations(circuit, angles, observables), angles),
-            with_gradients(simulator.expectations(circuit, angles, observables, state=state), angles, state),
+            with_gradients(simulator.expectations(circuit, angles, observables, state=real), angles, real),
+            with_gradients(simulator.expectations(circuit, angles, observables, state=real.detach()), angles),
             with_gradients(simulator.states(circuit, angles), angles),
             with_gradients(simulator.states(circuit, angles, state=state), angles, state),
+            with_gradients(simulator.states(circuit, angles, state=state.detach()), angles),
         ]
 
-    assert_close(results(FAST), results(PORTABLE), atol=1e-11, rtol=0)
+    assert_close(results(FAST), results(PORTABLE), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("n_qubits", [3, 13, 18])
+@pytest.mark.parametrize("scale", [1e-30, 7.0, 1e30])
+def test_the_size_of_start_amplitudes_does_not_matter(n_qubits, scale):
+    circuit = bq.circuits.strongly_entangling(n_qubits, 1)
+    angles, state = (
+        random_angles(circuit, 2, 0, torch.float32),
+        random_state(2, n_qubits).real.detach().float(),
+    )
+    scaled = state * torch.tensor([[1.0], [scale]])
+    ours, expected = (
+        with_gradients(FAST.expectations(circuit, angles, z_on_each(n_qubits), state=start), angles)
+        for start in (scaled, state / state.norm(dim=1, keepdim=True))
+    )
+    assert_close(ours, expected, atol=1e-5, rtol=0)
+    for fault, message in (0.0, "Row 1 has only zero"), (math.nan, "first: row 1"):
+        with pytest.raises(bq.BulwarqError, match=message):
+            FAST.expectations(circuit, angles, ["Z" * n_qubits], state=state * torch.tensor([[1.0], [fault]]))
+
+
+def test_only_the_light_cone_of_the_observables_is_simulated():
+    circuit, observables = ansatz(9, 12, 2), z_on_each(12)[:2]
+    assert reduce_circuit(circuit, observables, True).n_bits == 4
+    angles = random_angles(circuit, 2, 0)
+    assert_close(
+        *(with_gradients(s.expectations(circuit, angles, observables), angles) for s in (FAST, PORTABLE))
+    )
 
 
 @pytest.mark.parametrize("name", ANSATZES)

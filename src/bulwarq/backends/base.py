@@ -1,5 +1,6 @@
 """What every backend offers, and the checks that they all make before any work starts."""
 
+import operator
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Annotated, Protocol
@@ -55,7 +56,7 @@ class Backend(Protocol):
 def check_inputs(
     circuit: Circuit, angles: ArrayLike, state: ArrayLike | None = None, wrt: Sequence[int] | None = None
 ) -> tuple[Tensor, Tensor | None]:
-    """Return the angles as float32 or float64 [B, slots], and the start as unit complex rows [B, 2^n]."""
+    """Return the angles as float32 or float64 [B, slots], and the start as real or complex [B, 2^n]."""
     angles = as_tensor(angles, "angles")
     if angles.ndim != 2 or angles.shape[1] != circuit.n_slots or angles.is_complex():
         raise InputError(
@@ -67,10 +68,14 @@ def check_inputs(
     if not _surely_finite(angles):
         check_finite(angles, "angles")
     if wrt is not None:
-        wanted = _mask(wrt if isinstance(wrt, range) else tuple(map(int, wrt)), circuit.n_slots)
+        try:
+            slots = wrt if isinstance(wrt, range) else tuple(map(operator.index, wrt))
+        except TypeError:
+            raise InputError(f"wrt is {wrt!r}, but must be a list of slot numbers.") from None
+        wanted = _mask(slots, circuit.n_slots)
         if angles.requires_grad and torch.is_grad_enabled():
             angles = angles.where(torch.from_numpy(wanted).to(angles.device), angles.detach())
-    return angles, None if state is None else _unit_rows(as_tensor(state, "state"), circuit, angles)
+    return angles, None if state is None else _as_rows(as_tensor(state, "state"), circuit, angles)
 
 
 def _surely_finite(angles: Tensor) -> bool:
@@ -86,29 +91,14 @@ def _mask(wrt: Sequence[int], n_slots: int) -> NDArray[np.bool_]:
     return np.isin(np.arange(n_slots), wrt)
 
 
-def _unit_rows(state: Tensor, circuit: Circuit, angles: Tensor) -> Tensor:
+def _as_rows(state: Tensor, circuit: Circuit, angles: Tensor) -> Tensor:
     size = 2**circuit.n_qubits
     if state.shape not in ((size,), (1, size), (len(angles), size)):
         raise InputError(
             f"state has shape {tuple(state.shape)}, but {circuit.n_qubits} qubits and {len(angles)} rows "
             f"of angles need ({len(angles)}, {size}) or ({size},)."
         )
-    dtype = angles.dtype.to_complex()
-    state = state.reshape(-1, size).to(angles.device, dtype if state.is_complex() else angles.dtype)
-    parts = torch.view_as_real(state.resolve_conj()).flatten(1) if state.is_complex() else state
-    norm = torch.linalg.vector_norm(parts, dim=1, keepdim=True)
-    if not norm.clamp(1e-10, 1e10).equal(norm):  # the squares may have overflowed or vanished
-        check_finite(state, "state")
-        largest = parts.detach().abs().amax(1, keepdim=True)
-        if not largest.all():
-            row = int((largest == 0).nonzero()[0, 0])
-            raise InputError(
-                f"Row {row} has only zero amplitudes, so it is no quantum state. Remove or shift it."
-            )
-        norm = largest * torch.linalg.vector_norm(parts / largest, dim=1, keepdim=True)
-    return torch.div(state, norm).to(dtype).expand(len(angles), size)
-
-
-def real_if_given_real(start: Tensor | None, state: ArrayLike | None) -> Tensor | None:
-    """Drop the imaginary part that `check_inputs` added. Measuring it would double a gradient's cost."""
-    return start if start is None or as_tensor(state, "state").is_complex() else start.real
+    dtype = angles.dtype.to_complex() if state.is_complex() else angles.dtype
+    if state.shape == (len(angles), size) and state.dtype == dtype and state.device == angles.device:
+        return state  # each operation below costs as much as a small circuit
+    return state.to(angles.device, dtype).expand(len(angles), size)

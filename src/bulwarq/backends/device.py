@@ -11,7 +11,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from bulwarq.arguments import as_path
-from bulwarq.backends.base import Shots, check_inputs, real_if_given_real
+from bulwarq.backends.base import Shots, check_inputs
 from bulwarq.backends.gradients import Estimator, MethodName, method_named, untie
 from bulwarq.backends.jobs import Cost, Job, Service
 from bulwarq.backends.measurement import Values, groups_of
@@ -92,7 +92,7 @@ class Device:
         """Return [B, observables] for angles [B, slots]. See `Backend.expectations`."""
         observables = check_observables(observables, circuit.n_qubits)
         angles, start = check_inputs(circuit, angles, state, wrt)
-        return self._estimator(circuit, angles, observables, real_if_given_real(start, state), wrt)
+        return self._estimator(circuit, angles, observables, start, wrt)
 
     def cost(
         self, circuit: Circuit, n_rows: int, observables: Sequence[str], *, wrt: Sequence[int] | None = ()

@@ -18,6 +18,7 @@ from torch import Tensor
 from bulwarq.circuits import GATES, Circuit, Factor, Slot
 from bulwarq.errors import InputError, LimitError, UnsupportedError
 from bulwarq.settings import Settings, validated
+from bulwarq.tensors import unit_rows
 
 Measure = Callable[[Circuit, Tensor, tuple[str, ...], Tensor | None], Tensor]
 
@@ -110,7 +111,7 @@ class Estimator:
         start: Tensor | None,
         wrt: Sequence[int] | None,
     ) -> Tensor:
-        untied = untie(circuit)
+        untied, start = untie(circuit), None if start is None else unit_rows(start)
         return _Measured.apply(self, untied, observables, wrt, angles[:, untied.sources], start)  # type: ignore[no-any-return, no-untyped-call]
 
     def count_points(self, untied: Untied, wrt: Sequence[int] | None, n_amplitudes: int = 0) -> int:

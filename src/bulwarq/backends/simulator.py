@@ -9,7 +9,7 @@ import torch
 from pydantic import NonNegativeInt
 from torch import Tensor
 
-from bulwarq.backends.base import Shots, check_inputs, real_if_given_real
+from bulwarq.backends.base import Shots, check_inputs
 from bulwarq.backends.gradients import Estimator, MethodName, method_named
 from bulwarq.backends.measurement import Group, Values, groups_of, in_given_order, turned_to_z, walsh
 from bulwarq.backends.noise import Noise
@@ -88,7 +88,7 @@ class Simulator:
         angles, start = check_inputs(circuit, angles, state, wrt)
         if self.gradient is not None:
             estimator = Estimator(self._measure, self.gradient, self._rng())
-            return estimator(circuit, angles, observables, real_if_given_real(start, state), wrt)
+            return estimator(circuit, angles, observables, start, wrt)
         if self.shots is None:
             return self._exact(circuit, angles, observables, start)
         sampled = self._measure(circuit, angles, observables, start)
@@ -120,7 +120,7 @@ class Simulator:
     def _measure(
         self, circuit: Circuit, angles: Tensor, observables: tuple[str, ...], start: Tensor | None
     ) -> Tensor:
-        angles, start = angles.detach(), None if start is None else start.to(angles.dtype.to_complex())
+        angles = angles.detach()
         if self.shots is None:
             return self._exact(circuit, angles, observables, start)
         groups, values = groups_of(observables), np.empty((len(angles), len(observables)))

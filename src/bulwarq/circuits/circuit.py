@@ -117,5 +117,8 @@ class Circuit:
     def __hash__(self) -> int:
         return hash(self._text)
 
+    def __deepcopy__(self, _: object) -> "Circuit":
+        return self  # it never changes, and a copy would have to be compared with it in every cache
+
     def __repr__(self) -> str:
         return f"<Circuit: {self.n_qubits} qubits, {len(self.operations)} gates, {self.n_slots} slots>"

@@ -12,7 +12,7 @@ def z_on_each(n_qubits: int) -> tuple[str, ...]:
 
 def check_observables(observables: Sequence[str], n_qubits: int) -> tuple[str, ...]:
     """Return `observables` as a tuple, refusing any that is not a Pauli string on `n_qubits`."""
-    if isinstance(observables, str) or not len(observables):
+    if isinstance(observables, str) or not hasattr(observables, "__len__") or not len(observables):
         raise InputError(f"Observables are a list of one or more Pauli strings, not {observables!r}.")
     for letters in observables:
         if not isinstance(letters, str) or len(letters) != n_qubits or letters.strip("IXYZ"):

@@ -13,6 +13,7 @@ from bulwarq.engine import portable
 from bulwarq.engine.adjoint import Pair, Runner
 from bulwarq.engine.plan import Plan
 from bulwarq.extras import needs_extra
+from bulwarq.tensors import unit_rows
 
 with needs_extra("cuda"):
     import numba_cuda  # noqa: F401  # without it, `numba.cuda` is Numba's own deprecated target
@@ -32,31 +33,46 @@ def expectations(
     circuit: Circuit, angles: Tensor, observables: Sequence[str], start: Tensor | None
 ) -> Tensor:
     """Return the expectation of each Pauli string, [B, observables]."""
-    engine = _RUNNER if fits(circuit.n_qubits, angles) else portable
-    return engine.expectations(circuit, angles, observables, start)
+    if not fits(circuit.n_qubits, angles):
+        return portable.expectations(circuit, angles, observables, start)
+    return _RUNNER.expectations(circuit, angles, observables, _unit(start, angles))
 
 
 def states(circuit: Circuit, angles: Tensor, start: Tensor | None) -> Tensor:
     """Return the final amplitudes, [B, 2^n]."""
-    return (_RUNNER if fits(circuit.n_qubits, angles) else portable).states(circuit, angles, start)
+    if not fits(circuit.n_qubits, angles):
+        return portable.states(circuit, angles, start)
+    return _RUNNER.states(circuit, angles, _unit(start, angles))
+
+
+def _unit(start: Tensor | None, angles: Tensor) -> Tensor | None:
+    """The kernel takes only complex amplitudes of norm 1."""
+    return None if start is None else unit_rows(start).to(angles.dtype.to_complex())
 
 
 def _forward(plan: Plan, angles: Tensor, start: Tensor | None, keep: bool) -> Pair:
-    values = angles.new_zeros(len(angles), len(plan.observables))
+    values = angles.new_zeros(len(angles), len(plan.task.observables))
     final = (
-        angles.new_empty(len(angles), 2 << plan.circuit.n_qubits) if keep or not plan.observables else None
+        angles.new_empty(len(angles), 2 << plan.task.n_bits) if keep or not plan.task.observables else None
     )
     _launch(plan, False, angles, start, values, None, final, values)
-    return values if final is None or plan.observables else final, final
+    return values if final is None or plan.task.observables else final, final
 
 
 def _reverse(
     plan: Plan, angles: Tensor, start: Tensor | None, final: Tensor | None, cotangent: Tensor, for_start: bool
 ) -> Pair:
-    gradients = torch.zeros_like(angles)
-    by_start = torch.empty_like(start) if for_start and start is not None else None
+    gradients = angles.new_zeros(angles.shape)
+    by_start = start.new_empty(start.shape) if for_start and start is not None else None
     _launch(
-        plan, True, angles, final, cotangent, None if plan.observables else cotangent, by_start, gradients
+        plan,
+        True,
+        angles,
+        final,
+        cotangent,
+        None if plan.task.observables else cotangent,
+        by_start,
+        gradients,
     )
     return gradients, by_start
 
@@ -65,11 +81,13 @@ def _launch(plan: Plan, reverse: bool, angles: Tensor, *matrices: Tensor | None)
     if not len(angles):
         return
     kernel = cuda_kernel.build(angles.element_size())
-    n_qubits, nothing = plan.circuit.n_qubits, angles.new_empty(0, 0)
+    n_qubits, nothing = plan.task.n_bits, angles.new_empty(0, 0)
     shared = cuda_kernel.shared_size(n_qubits) * angles.element_size()
     with cuda.gpus[angles.device.index or 0], warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*Grid size")  # a small batch is no mistake
-        arrays = [_borrow(nothing if matrix is None else matrix) for matrix in (angles, *matrices)]
+        arrays = [
+            _borrow(nothing if matrix is None else matrix.contiguous()) for matrix in (angles, *matrices)
+        ]
         launch = kernel[len(angles), cuda_kernel.THREADS, _stream(angles.device), shared]
         launch(*_tables(plan, angles.device), n_qubits, reverse, *arrays)
 
@@ -85,10 +103,11 @@ def _stream(device: torch.device) -> Any:
 @lru_cache(maxsize=256)
 def _tables(plan: Plan, device: torch.device) -> tuple[Any, ...]:
     """Copy a plan to the current card, once. `device` is part of the cache's key."""
-    (stage,) = plan.stages
-    tables = tuple(cuda.to_device(table) for table in (stage.sweeps, stage.terms, stage.masks))
+    tables = tuple(
+        cuda.to_device(getattr(plan.tables, name)) for name in ("sweeps", "terms", "codes", "masks")
+    )
     cuda.synchronize()  # torch's side streams do not wait for the default one
     return tables
 
 
-_RUNNER = Runner(lambda n_qubits, _: n_qubits, _forward, _reverse)
+_RUNNER = Runner(lambda *_: 0, _forward, _reverse)

@@ -1,7 +1,7 @@
 """The CUDA kernel: a block a sample, its state in shared memory, a whole plan in one launch.
 
-It interprets the same one-stage plans as the CPU kernel, and `plan.py` describes their sweeps. States
-interleave real and imaginary parts. Every sweep ends with a barrier.
+It interprets the CPU kernel's plans for a sample a lane, and `plan.py` describes their sweeps.
+States interleave real and imaginary parts. Every sweep ends with a barrier.
 """
 
 import math
@@ -112,12 +112,13 @@ def build(itemsize: int) -> Any:
 
     @cuda.jit(device=True)
     def fill_tables(
-        sweep: Any, terms: Any, masks: Any, memory: Any, angles: Any, cotangents: Any, reverse: bool
+        sweep: Any, tables: Any, memory: Any, angles: Any, cotangents: Any, reverse: bool
     ) -> None:
         """Give the inner entries, then the outer ones, their address and their phase or weight."""
-        state, _, _, table, addresses = memory
+        terms, codes, masks = tables
+        _, _, _, table, addresses = memory
         inner = 1 << sweep["width"]
-        for entry in range(cuda.threadIdx.x, inner + (len(state) // 2 >> sweep["width"]), cuda.blockDim.x):
+        for entry in range(cuda.threadIdx.x, inner + (1 << sweep["height"]), cuda.blockDim.x):
             code, basis, first, last = entry, sweep["masks"], sweep["first"], sweep["middle"]
             if entry >= inner:
                 code, basis, first, last = entry - inner, basis + sweep["width"], last, sweep["last"]
@@ -126,11 +127,11 @@ def build(itemsize: int) -> Any:
             for index in range(first, last):
                 term = terms[index]
                 if sweep["kind"] == PHASE:
-                    angle = _signed(angle_of(term, angles), term["code"] & code)
+                    angle = _signed(angle_of(term, angles), codes[index] & code)
                     cos, sin = math.cos(angle), math.sin(angle if reverse else -angle)
                     re, im = re * cos - im * sin, re * sin + im * cos
                 elif reverse:
-                    re += _signed(real(2 * term["rate"]) * cotangents[term["column"]], term["code"] & code)
+                    re += _signed(real(2 * term["rate"]) * cotangents[term["column"]], codes[index] & code)
             table[2 * entry], table[2 * entry + 1] = re, im
         cuda.syncthreads()
 
@@ -144,7 +145,7 @@ def build(itemsize: int) -> Any:
         """Apply a phase or a readout to each amplitude, and leave its gradient or overlap in `products`."""
         state, adjoint, products, table, addresses = memory
         inner = 1 << sweep["width"]
-        for index in range(cuda.threadIdx.x, len(state) // 2, cuda.blockDim.x):
+        for index in range(cuda.threadIdx.x, inner << sweep["height"], cuda.blockDim.x):
             low, high = index & inner - 1, inner + (index >> sweep["width"])
             row = 2 * (int(addresses[low]) ^ int(addresses[high]))
             a, b, c, d = table[2 * low], table[2 * low + 1], table[2 * high], table[2 * high + 1]
@@ -166,10 +167,10 @@ def build(itemsize: int) -> Any:
         cuda.syncthreads()
 
     @cuda.jit(device=True)
-    def collect(sweep: Any, terms: Any, memory: Any, out: Any) -> None:
+    def collect(sweep: Any, terms: Any, codes: Any, memory: Any, out: Any) -> None:
         """Sum `products` by table entry, then with each term's signs."""
-        state, _, products, table, _ = memory
-        inner, outer = 1 << sweep["width"], len(state) // 2 >> sweep["width"]
+        _, _, products, table, _ = memory
+        inner, outer = 1 << sweep["width"], 1 << sweep["height"]
         for entry in range(cuda.threadIdx.x, inner + outer, cuda.blockDim.x):
             total = real(0)
             for other in range(outer if entry < inner else inner):
@@ -179,7 +180,7 @@ def build(itemsize: int) -> Any:
         for index in range(sweep["first"] + cuda.threadIdx.x, sweep["last"], cuda.blockDim.x):
             total, is_inner = real(0), index < sweep["middle"]
             for code in range(inner if is_inner else outer):
-                total += _signed(table[code if is_inner else inner + code], terms[index]["code"] & code)
+                total += _signed(table[code if is_inner else inner + code], codes[index] & code)
             add_result(terms[index], out, total)
         cuda.syncthreads()
 
@@ -187,6 +188,7 @@ def build(itemsize: int) -> Any:
     def run_plan(
         sweeps: Any,
         terms: Any,
+        codes: Any,
         masks: Any,
         n_qubits: int,
         reverse: bool,
@@ -222,10 +224,10 @@ def build(itemsize: int) -> Any:
             if sweep["kind"] == TURN:
                 turn(sweep, terms, masks, memory, angles[sample], out[sample], reverse)
             else:
-                fill_tables(sweep, terms, masks, memory, angles[sample], cotangents[sample], reverse)
+                fill_tables(sweep, (terms, codes, masks), memory, angles[sample], cotangents[sample], reverse)
                 diagonal(sweep, memory, reverse)
                 if (sweep["kind"] == PHASE) == reverse:
-                    collect(sweep, terms, memory, out[sample])
+                    collect(sweep, terms, codes, memory, out[sample])
         if sink.shape[0]:
             for row in range(cuda.threadIdx.x, size, cuda.blockDim.x):
                 sink[sample, row] = adjoint[row] if reverse else state[row]

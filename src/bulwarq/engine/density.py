@@ -5,11 +5,12 @@ matrix on them (its Pauli transfer matrix), and an observable is read by indexin
 along the last axis, so each step is a few passes over contiguous memory.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache, partial, reduce
+from importlib import import_module
 from itertools import product
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -19,15 +20,17 @@ from torch.utils.checkpoint import checkpoint
 
 from bulwarq.circuits import Circuit, Slot
 from bulwarq.circuits.gates import matrix_of
-from bulwarq.engine.adjoint import is_transformed
+from bulwarq.engine.adjoint import graphed_gradients, is_transformed
 from bulwarq.engine.memory import check_memory
 from bulwarq.engine.portable import apply
+from bulwarq.tensors import unit_rows
 
 Matrix = NDArray[np.float64]
 
 _CHUNK_VALUES = 2**18  # components in flight, few enough to stay in cache
 _GRAPH_VALUES = 2**27  # components that autograd may keep; beyond this it computes them again
-_COMPILED_QUBITS = 7  # beyond it, too few rows are in flight to fill the lanes
+_COMPILED_QUBITS = 8  # beyond it, a lane for each of many rows takes too much memory
+_COMPILED_ROWS = 64  # enough to keep lanes and threads busy
 _DIGITS = str.maketrans("IXYZ", "0123")
 
 
@@ -56,11 +59,13 @@ class _Plan:
     rates: Tensor
 
     @cached_property
-    def compiled(self) -> Callable[[Tensor, Tensor, list[int]], Tensor]:
-        from bulwarq.engine.density_kernel import evolve, sparse  # it loads Numba
-
+    def sparse(self) -> Any:
         links = ((qubits, *link) for qubits, chain in self.steps for link in chain)
-        return partial(evolve, sparse(self.n_qubits, links))
+        return _kernel().sparse(self.n_qubits, links)
+
+
+def _kernel() -> Any:
+    return import_module("bulwarq.engine.density_kernel")  # it loads Numba
 
 
 def expectations(
@@ -68,32 +73,64 @@ def expectations(
 ) -> Tensor:
     """Return the expectation of each Pauli string as it is read out, [B, observables]."""
     plan, size = _plan(circuit, noise, angles.dtype, angles.device), 4**circuit.n_qubits
-    tracked = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (angles, start))
-    n_kept = len(plan.steps) if tracked else 0
+    inputs = [angles] if start is None else [angles, start]
+    tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+    compiled = angles.is_cpu and circuit.n_qubits <= _COMPILED_QUBITS and not any(map(is_transformed, inputs))
+    compiled = compiled and (not tracked or _kernel().can_reverse(plan.sparse))
+    n_kept = len(plan.steps) if tracked and not compiled else 0
     chunk = max(1, min(_CHUNK_VALUES // size, _GRAPH_VALUES // (size * n_kept or 1)))
     check_memory(circuit.n_qubits, chunk * (n_kept // 2 + 3) << circuit.n_qubits, angles)
+    if compiled:
+        chunk = max(1, len(angles)) if start is None else max(chunk, _COMPILED_ROWS)
     picks = [int(letters.translate(_DIGITS), 4) for letters in observables]
-    parts = []
-    for first in range(0, len(angles), chunk):
-        rows = slice(first, first + chunk)
-        arguments = plan, angles[rows], None if start is None else start[rows], picks
-        if len(angles) * size * n_kept > _GRAPH_VALUES:
-            parts.append(checkpoint(_evolve, *arguments, use_reentrant=False))
-        else:
-            parts.append(_evolve(*arguments))
+
+    def evolve(angles: Tensor, start: Tensor | None) -> Tensor:
+        phases, state = angles[:, plan.slots] * plan.rates, _components(plan.n_qubits, angles, start)
+        if compiled:
+            return _Compiled.apply(plan, phases, state, picks)  # type: ignore[no-any-return, no-untyped-call]
+        return _evolve(plan, picks, phases, state)
+
+    run = (
+        partial(checkpoint, evolve, use_reentrant=False)
+        if len(angles) * size * n_kept > _GRAPH_VALUES
+        else evolve
+    )
+    chunks = (slice(first, first + chunk) for first in range(0, len(angles), chunk))
+    parts = [run(angles[rows], None if start is None else start[rows]) for rows in chunks]
     return torch.cat(parts) if parts else angles.sum(1, keepdim=True).expand(0, len(picks))
 
 
-def _evolve(plan: _Plan, angles: Tensor, start: Tensor | None, picks: list[int]) -> Tensor:
-    n_rows, shape = len(angles), [4] * plan.n_qubits
-    phases = angles.T[plan.slots] * plan.rates[:, None]
-    cos, sin = phases.cos(), phases.sin()
-    stacked = torch.stack([torch.ones_like(cos), cos, sin, cos * cos - sin * sin, 2 * sin * cos], 1)
-    state, order = _components(plan.n_qubits, angles, start), list(range(plan.n_qubits))
-    followed = any(tensor.requires_grad or is_transformed(tensor) for tensor in (stacked, state))
-    if state.is_cpu and not followed and plan.n_qubits <= _COMPILED_QUBITS:
-        return plan.compiled(stacked, state, picks)
-    harmonics = stacked.unbind()
+class _Compiled(torch.autograd.Function):
+    """`_evolve` by the compiled kernel."""
+
+    @staticmethod
+    def forward(ctx: Any, plan: _Plan, phases: Tensor, state: Tensor, picks: list[int]) -> Tensor:
+        ctx.plan, ctx.picks = plan, picks
+        ctx.save_for_backward(phases, state)
+        return _kernel().forward(plan.sparse, phases, state, picks)  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+        plan, picks, (phases, state) = ctx.plan, ctx.picks, ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return (
+                None,
+                *graphed_gradients(partial(_evolve, plan, picks), (phases, state), cotangent),
+                None,
+            )
+        return (
+            None,
+            *_kernel().reverse(plan.sparse, phases, state, picks, cotangent, ctx.needs_input_grad[2]),
+            None,
+        )
+
+
+def _evolve(plan: _Plan, picks: list[int], phases: Tensor, start: Tensor) -> Tensor:
+    n_rows, shape, order = len(phases), [4] * plan.n_qubits, list(range(plan.n_qubits))
+    cos, sin, state = phases.T.cos(), phases.T.sin(), start.T.expand(-1, n_rows).contiguous()
+    harmonics = torch.stack(
+        [torch.ones_like(cos), cos, sin, cos * cos - sin * sin, 2 * sin * cos], 1
+    ).unbind()
     for qubits, links in plan.steps:
         size = 4 ** len(qubits)
         matrices = [m if k is None else (m @ harmonics[k]).view(size, size, n_rows) for k, m in links]
@@ -116,17 +153,17 @@ def _multiply(matrix: Tensor, columns: Tensor) -> Tensor:
 
 
 def _components(n_qubits: int, angles: Tensor, start: Tensor | None) -> Tensor:
-    """Return the Pauli expectations of the start state, [4^n, B]."""
+    """Return the Pauli expectations of the start state, [B, 4^n], or [1, 4^n] for |0>."""
     if start is None:
-        zero = reduce(torch.kron, [angles.new_tensor([1, 0, 0, 1])] * n_qubits)
-        return zero[:, None].repeat(1, len(angles))
+        return reduce(torch.kron, [angles.new_tensor([[1, 0, 0, 1]])] * n_qubits)
+    start = unit_rows(start).to(angles.dtype.to_complex())
     # A density matrix is a state on 2n qubits: those of its row index, then those of its column index.
     state = (start.conj()[:, :, None] * start[:, None, :]).flatten(1)
     traces = torch.tensor(_paulis(1).reshape(4, 4)).to(state)
     for qubit in range(n_qubits):
         state = apply(traces, state, [qubit, n_qubits + qubit])
     paired = [1 + qubit + half for qubit in range(n_qubits) for half in (0, n_qubits)]
-    return state.real.reshape(-1, *[2] * len(paired)).permute(*paired, 0).contiguous().view(-1, len(angles))
+    return state.real.reshape(-1, *[2] * len(paired)).permute(0, *paired).flatten(1)
 
 
 @lru_cache(maxsize=64)

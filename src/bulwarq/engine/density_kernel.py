@@ -1,14 +1,24 @@
-"""Noisy values on the CPU when no gradient is needed: sparse transfer matrices, a sample a SIMD lane."""
+"""Noisy simulation on the CPU: sparse transfer matrices, and a sample a SIMD lane.
+
+A channel cannot be undone, so the reverse run first goes forward again and keeps the state at each link.
+"""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch.nn.functional as F
-from numba import njit
 from torch import Tensor
 
-from bulwarq.engine.lanes import VECTOR_BYTES, load, splat, store
+from bulwarq.engine.compiling import CHECKSUM, compiled, entry_point, inlined
+from bulwarq.engine.lanes import VECTOR_BYTES, lane_count, load, pointer, splat, store, take_ticket
+from bulwarq.engine.openmp import on_threads
+from bulwarq.engine.sweeps import cos_and_sin
+from bulwarq.engine.transfers import clear, lanes_to_samples, samples_to_lanes
+from bulwarq.engine.workers import count_threads, launch
+from bulwarq.engine.workspace import borrow
+
+_TAPE_BYTES = 2**29  # for all threads together
 
 
 class Sparse(NamedTuple):
@@ -17,6 +27,7 @@ class Sparse(NamedTuple):
     links: Any  # phase or -1, end of its entries, and the mask of its qubits' digits
     places: Any  # each entry's row and column, as offsets into the components
     coefficients: Any
+    size: int  # components
 
 
 def sparse(n_qubits: int, links: Iterable[tuple[tuple[int, ...], int | None, Tensor]]) -> Sparse:
@@ -31,44 +42,125 @@ def sparse(n_qubits: int, links: Iterable[tuple[tuple[int, ...], int | None, Ten
         places.append(offsets[np.stack(np.divmod(kept, len(offsets)), 1)])
         coefficients.append(entries[kept])
         table.append((-1 if phase is None else phase, end := end + len(kept), offsets[-1]))
-    return Sparse(np.array(table), np.concatenate(places), np.concatenate(coefficients))
+    return Sparse(np.array(table), np.concatenate(places), np.concatenate(coefficients), 4**n_qubits)
 
 
-def evolve(plan: Sparse, harmonics: Tensor, components: Tensor, picks: list[int]) -> Tensor:
-    """Return the picked components after every link, [B, picks], from [phases, 5, B] and [4^n, B]."""
-    width, n_rows = VECTOR_BYTES // components.element_size(), components.shape[1]
-    spare = -n_rows % width
-    harmonics, components = (F.pad(t, (0, spare)) if spare else t for t in (harmonics, components))
-    out, tile = (
-        components.new_empty(len(picks), n_rows + spare),
-        components.new_empty(2, len(components) * width),
+def can_reverse(plan: Sparse) -> bool:
+    """Say whether one thread's states fit in the memory set aside for them."""
+    return _tape_rows(plan, reverse=True) * VECTOR_BYTES <= _TAPE_BYTES
+
+
+def forward(plan: Sparse, phases: Tensor, start: Tensor, picks: list[int]) -> Tensor:
+    """Return the picked components after every link, from phases [B, phases] and components [B or 1, 4^n]."""
+    values, nothing = phases.new_empty(len(phases), len(picks)), phases.new_empty(0, 0)
+    _run(plan, picks, phases, start, nothing, values, nothing)
+    return values
+
+
+def reverse(
+    plan: Sparse, phases: Tensor, start: Tensor, picks: list[int], cotangents: Tensor, for_start: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Return the gradients of the phases and, if asked, of each row's start."""
+    by_phases, by_start = phases.new_empty(phases.shape), phases.new_empty(len(phases) * for_start, plan.size)
+    _run(plan, picks, phases, start, cotangents, by_phases, by_start)
+    return by_phases, by_start if for_start else None
+
+
+def _tape_rows(plan: Sparse, *, reverse: bool) -> int:
+    return (len(plan.links) + 3 if reverse else 2) * plan.size
+
+
+def _run(plan: Sparse, picks: list[int], *tensors: Tensor) -> None:
+    matrices = tuple(np.ascontiguousarray(tensor.numpy(force=True)) for tensor in tensors)
+    phases, _, cotangents, _, _ = matrices
+    n_tiles, tape = (
+        -(-phases.shape[0] * phases.itemsize // VECTOR_BYTES),
+        _tape_rows(plan, reverse=len(cotangents) > 0),
     )
-    inputs = [tensor.contiguous().numpy(force=True).ravel() for tensor in (harmonics, components)]
-    _evolve(plan, *inputs, np.array(picks), out.numpy(), tile.numpy())
-    return out[:, :n_rows].T
+    effort = n_tiles * len(plan.links) * plan.size * (3 if len(cotangents) else 1)
+    n_threads = count_threads(min(n_tiles, _TAPE_BYTES // (tape * VECTOR_BYTES)), effort)
+    size = (tape + phases.shape[1] + len(picks) + 128) * VECTOR_BYTES
+    memory = borrow(n_threads * size, phases.dtype)[: n_threads * size // phases.itemsize].reshape(
+        n_threads, -1
+    )
+    launch(_evolve, (plan, np.array(picks), matrices, memory, np.zeros(2, np.int64)), n_threads, effort)
 
 
-@njit(nogil=True, cache=True, _nrt=False)
-def _evolve(plan: Sparse, harmonics: Any, components: Any, picks: Any, out: Any, tile: Any) -> None:
-    width = VECTOR_BYTES // out.itemsize
-    n_tiles, size = out.shape[1] // width, tile.shape[1] // width
-    for index in range(n_tiles):
-        state, after, first = tile[0], tile[1], 0
-        for row in range(size):
-            store(state, row, load(components, row * n_tiles + index))
-        for link in range(len(plan.links)):
-            phase, last, digits = plan.links[link, 0], plan.links[link, 1], plan.links[link, 2]
-            for row in range(size):
-                store(after, row, 0.0)
-            for entry in range(first, last):
-                value = splat(state, plan.coefficients[entry, 0])
-                for order in range(1, 5 if phase >= 0 else 0):
-                    harmonic = load(harmonics, (5 * phase + order) * n_tiles + index)
-                    value = value + plan.coefficients[entry, order] * harmonic
-                row, column, base = plan.places[entry, 0], plan.places[entry, 1], 0
-                while base < size:  # over the other qubits' digits
-                    store(after, base + row, load(after, base + row) + value * load(state, base + column))
-                    base = (base | digits) + 1 & ~digits
-            state, after, first = after, state, last
+def _build(checksum: int) -> Any:
+    @entry_point
+    def evolve(
+        plan: Sparse, picks: Any, matrices: Any, memory: Any, counters: Any, n_threads: int, parallel: int
+    ) -> None:
+        _ = checksum
+        on_threads(parallel, n_threads, _work, (plan, picks, matrices, memory, counters))
+
+    return evolve
+
+
+_evolve = _build(CHECKSUM)
+
+
+@compiled
+def _work(plan: Sparse, picks: Any, matrices: Any, memory: Any, counters: Any) -> None:
+    phases, start, cotangents, out, by_start = matrices
+    trig = pointer(memory[take_ticket(pointer(counters, 1))], 0)
+    width, n_links, backward = lane_count(trig), len(plan.links), len(cotangents) > 0
+    angles = pointer(trig, 2 * width)  # in reverse, each gives way to its gradient
+    picked = pointer(angles, (phases.shape[1] + width) * width)
+    tape, step = pointer(picked, (len(picks) + width) * width), plan.size * width
+    cycle = -1 if backward else 1  # a mask: going forward only, two states take turns
+    while True:
+        first = take_ticket(pointer(counters, 0)) * width
+        if first >= len(phases):
+            return
+        samples_to_lanes(phases, first, angles, 1)
+        if len(start) == 1:
+            for row in range(plan.size):
+                store(tape, row, start[0, row])
+        else:
+            samples_to_lanes(start, first, tape, 1)
+        for link in range(n_links):
+            before, after = pointer(tape, (link & cycle) * step), pointer(tape, (link + 1 & cycle) * step)
+            _apply(plan, link, angles, trig, before, after, before, False)
+        if not backward:
+            for place in range(len(picks)):
+                store(picked, place, load(pointer(tape, (n_links & 1) * step), picks[place]))
+            lanes_to_samples(out, first, picked, 1)
+            continue
+        adjoint, spare = pointer(tape, n_links * step), pointer(tape, (n_links + 1) * step)
+        samples_to_lanes(cotangents, first, picked, 1)
+        clear(adjoint, 0, plan.size)
         for place in range(len(picks)):
-            store(out[place], index, load(state, picks[place]))
+            store(adjoint, picks[place], load(adjoint, picks[place]) + load(picked, place))
+        for link in range(n_links - 1, -1, -1):
+            _apply(plan, link, angles, trig, adjoint, spare, pointer(tape, link * step), True)
+            adjoint, spare = spare, adjoint
+        lanes_to_samples(out, first, angles, 1)
+        if len(by_start):
+            lanes_to_samples(by_start, first, adjoint, 1)
+
+
+@inlined
+def _apply(
+    plan: Sparse, link: int, angles: Any, trig: Any, source: Any, sink: Any, state: Any, backward: bool
+) -> None:
+    """Multiply by a link's matrix, or `backward` by its transpose while finding the gradient at `state`."""
+    phase, digits = plan.links[link, 0], plan.links[link, 2]
+    cos_and_sin(trig, 0, load(angles, phase) if phase >= 0 else splat(trig, 0.0))
+    cos, sin, gradient = load(trig, 0), load(trig, 1), splat(trig, 0.0)
+    cos_2, sin_2 = cos * cos - sin * sin, 2 * sin * cos
+    clear(sink, 0, plan.size)
+    for entry in range(plan.links[link - 1, 1] if link else 0, plan.links[link, 1]):
+        c = pointer(plan.coefficients, 5 * entry)
+        value = c[0] + c[1] * cos + c[2] * sin + c[3] * cos_2 + c[4] * sin_2
+        row, column, base, overlap = plan.places[entry, 0], plan.places[entry, 1], 0, splat(trig, 0.0)
+        row, column = (column, row) if backward else (row, column)
+        while base < plan.size:  # over the other qubits' digits
+            term = load(source, base + column)
+            store(sink, base + row, load(sink, base + row) + value * term)
+            if backward:
+                overlap = overlap + term * load(state, base + row)
+            base = (base | digits) + 1 & ~digits
+        gradient = gradient + overlap * (c[2] * cos - c[1] * sin + 2 * (c[4] * cos_2 - c[3] * sin_2))
+    if backward and phase >= 0:
+        store(angles, phase, gradient)

@@ -10,6 +10,11 @@ def parity(bits: int) -> int:
     return bits.bit_count() & 1
 
 
+def units(n_bits: int) -> list[int]:
+    """Return the unit vectors, smallest first."""
+    return [1 << bit for bit in range(n_bits)]
+
+
 class Span:
     """A subspace that grows one vector at a time and gives coordinates in the vectors it kept."""
 
@@ -37,13 +42,9 @@ class Span:
         """Return the mask of the basis vectors that sum to `vector`, which must lie in the span."""
         return self._reduce(vector)[1]
 
-    def fill(self, dimension: int) -> list[int]:
-        """Add the lowest unit vectors that bring the span up to `dimension`, and return them."""
-        before, unit = len(self), 1
-        while len(self) < dimension:
-            self.add(unit)
-            unit <<= 1
-        return self.basis[before:]
+    def extend(self, vectors: Iterable[int], dimension: int) -> list[int]:
+        """Add `vectors` until the span has `dimension`, and return those that made it larger."""
+        return [vector for vector in vectors if len(self) < dimension and self.add(vector)]
 
     def _reduce(self, vector: int) -> tuple[int, int]:
         coordinates = 0
@@ -58,20 +59,19 @@ def restrict(mask: int, basis: Sequence[int]) -> int:
     return sum(parity(mask & vector) << place for place, vector in enumerate(basis))
 
 
-def solve(masks: Sequence[int], n_bits: int) -> tuple[list[int], list[int]]:
-    """Return vectors dual to the independent `masks`, and a basis of the vectors that all of them miss.
+def solve(masks: Sequence[int], basis: Sequence[int]) -> tuple[list[int], list[int]]:
+    """Split the span of `basis` into vectors dual to `masks`, and a basis of those that all masks miss.
 
-    Dual vector j has dot product 1 with mask j and 0 with the others. The second list starts with the
-    smallest vectors, so that walking it goes through memory nearly in order.
+    Dual vector j has dot product 1 with mask j and 0 with the others, if the masks are independent there.
+    The second list starts with sums of the earliest vectors.
     """
-    columns, pivots, null = Span(), [], []
-    for bit in range(n_bits):
-        column = sum((mask >> bit & 1) << row for row, mask in enumerate(masks))
-        if columns.add(column):
-            pivots.append(1 << bit)
+    images, pivots, null = Span(), [], []
+    for vector in basis:
+        if images.add(image := restrict(vector, masks)):
+            pivots.append(vector)
         else:
-            null.append(1 << bit | combine(columns.coordinates(column), pivots))
-    return [combine(columns.coordinates(1 << row), pivots) for row in range(len(masks))], null
+            null.append(vector ^ combine(images.coordinates(image), pivots))
+    return [combine(images.coordinates(unit), pivots) for unit in units(len(masks))], null
 
 
 def combine(coordinates: int, basis: Sequence[int]) -> int:
@@ -79,6 +79,10 @@ def combine(coordinates: int, basis: Sequence[int]) -> int:
     return reduce(xor, (vector for place, vector in enumerate(basis) if coordinates >> place & 1), 0)
 
 
-def in_order(basis: Sequence[int], n_bits: int) -> list[int]:
-    """Return a basis of the same span that starts with its smallest vectors."""
-    return solve(solve(basis, n_bits)[1], n_bits)[1]
+def in_order(vectors: Iterable[int]) -> list[int]:
+    """Return the basis of their span with the smallest vectors, which walks through memory in order."""
+    basis: list[int] = []
+    for vector in vectors:
+        if rest := reduce(lambda left, known: min(left, left ^ known), basis, vector):
+            basis = [min(known, known ^ rest) for known in basis] + [rest]
+    return sorted(basis)

@@ -1,351 +1,270 @@
-"""The compiled kernel: it interprets one stage of a plan, tile by tile, forward and in reverse.
+"""The compiled kernel: it interprets a plan, tile by tile, so a new circuit never costs a compilation.
 
-A new circuit never costs a compilation. The kernel holds no lock: threads that have the same ticket
-counters share out the tiles.
+A tile is what one state's rows hold: a sample a lane, or one sample spread over the lanes. It goes through
+numbered steps: NORM and ENTER take in the start, then each stage runs forward, then one step gives out the
+result or seeds the adjoint, then each stage runs in reverse, and a last step gives out the start's gradient.
+
+Threads take tickets for items. An item is a whole tile, or, for a state so large that the threads share
+it, one part of one step.
 """
 
-import zlib
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from numba import njit, uintp
-
-from bulwarq.engine import sweeps
-from bulwarq.engine.lanes import (
-    GROUP,
-    VECTOR_BYTES,
-    exchange,
-    load,
-    lowest_bit,
-    odd_parity,
-    store,
-    take_ticket,
-)
+from bulwarq.engine import transfers
+from bulwarq.engine.blocks import Tile, is_idle, run_block
+from bulwarq.engine.compiling import CHECKSUM, compiled, entry_point, inlined
+from bulwarq.engine.lanes import lane_count, load, odd_parity, pointer, splat, sqrt, store, take_ticket
 from bulwarq.engine.openmp import on_threads
-from bulwarq.engine.plan import PHASE, TURN, Stage
-from bulwarq.engine.sweeps import compiled, inlined
+from bulwarq.engine.plan import Tables
+from bulwarq.engine.shuffles import signs, total
+from bulwarq.engine.sweeps import cos_and_sin
+
+NORM, ENTER, FIRST_STAGE = range(3)
+TICKET, SEAT, BAD_NORM = range(3)  # the counters that threads share
+_NORMS = 1e-20, 1e20  # squared norms that surely neither vanished nor overflowed
 
 
 class Job(NamedTuple):
-    """A stage's inputs and outputs, as C-ordered real matrices. One that is not needed has no rows.
+    """Inputs and outputs, as C-ordered real matrices. One that is not needed has no rows.
 
-    States have real and imaginary parts interleaved. `values` and `gradients` are added to, and have
-    a row for each sample, or for each tile if a sample takes several.
+    Amplitudes are real, or have real and imaginary parts interleaved.
     """
 
     angles: Any
-    source: Any  # the states before the run, or |0>
-    sink: Any  # the states after it
+    start: Any  # or else |0>
     kept: Any  # a row a tile, as a forward run leaves it and a reverse run picks it up
-    values: Any
-    cotangents: Any  # of the values
-    adjoint_source: Any
-    adjoint_sink: Any
-    gradients: Any
+    cotangents: Any  # of the values or the final states; a job that has them runs in reverse
+    sums: Any  # the values, or in reverse the angles' gradients; a row a part where there are parts
+    states: Any  # the final states, or in reverse the start's gradient
 
 
-class _Half(NamedTuple):
-    """One of the two sets of address bits into which a diagonal sweep splits the tile."""
+class Share(NamedTuple):
+    """Which steps a call runs, and how it deals them out."""
 
-    addresses: Any
-    table: Any
-    sums: Any
-
-
-class _Tile(NamedTuple):
-    """A thread's working memory."""
-
-    state: Any
-    adjoint: Any
-    trig: Any
-    results: Any
-    tables: Any
-    addresses: Any
-    samples: Any  # of each lane
-    origins: Any  # the address at which each lane's coset starts
-    places: Any  # the same, counted from the first sample's state
-    used: int  # lanes
+    first: int
+    last: int
+    n_parts: int  # of a tile; if several, the threads share a state
+    n_items: int
+    chunk: int  # items a ticket
 
 
-_GAP = 9  # rows between a state and its adjoint, so that equal addresses fall into different cache sets
-
-
-@inlined
-def _sizes(tile_bits: int, n_terms: int) -> tuple[int, int, int]:
-    return (2 << tile_bits) + _GAP, n_terms, 1 << (tile_bits + 1) // 2
-
-
-def workspace_size(stage: Stage) -> tuple[int, int]:
-    """Return how many vectors and how many integers each thread needs as working memory."""
-    state, terms, half = _sizes.py_func(len(stage.inside), len(stage.terms))
-    return 2 * state + 3 * terms + 6 * half, 2 * half + VECTOR_BYTES
-
-
-def _entry_point(checksum: int) -> Any:
-    """Numba's disk cache watches only this file and the closure, so `checksum` stands for the others."""
-
-    @njit(nogil=True, cache=True, _nrt=False, error_model="numpy")
-    def run_stage(
-        stage: Stage,
-        job: Job,
-        forward: bool,
-        reverse: bool,
-        tickets: Any,
-        vectors: Any,
-        integers: Any,
-        parallel: int,
+def _build(checksum: int) -> Any:
+    @entry_point
+    def run_steps(
+        tables: Any, job: Any, share: Any, memory: Any, places: Any, n_threads: int, parallel: int
     ) -> None:
-        """Run every tile: here, or if given `PARALLEL`, on a thread for each row of working memory."""
+        """Run every item. The first three arguments are plain tuples, whose types Numba finds faster.
+
+        Row t of `places` has thread t's offsets into `memory`, then its own integers. The last row has
+        the counters.
+        """
         _ = checksum
-        if parallel:
-            on_threads(
-                parallel, len(vectors), _run_tiles, (stage, job, forward, reverse, tickets, vectors, integers)
-            )
-        else:
-            _run_tiles(stage, job, forward, reverse, tickets, vectors, integers)
+        on_threads(parallel, n_threads, _work, (Tables(*tables), Job(*job), Share(*share), memory, places))
 
-    return run_stage
+    return run_steps
 
 
-_SOURCES = (Path(__file__).with_name(f"{name}.py") for name in ("lanes", "openmp", "plan", "sweeps"))
-run_stage = _entry_point(zlib.crc32(b"".join(source.read_bytes() for source in _SOURCES)))
+run_steps = _build(CHECKSUM)
 
 
 @compiled
-def _run_tiles(
-    stage: Stage, job: Job, forward: bool, reverse: bool, tickets: Any, all_vectors: Any, all_integers: Any
-) -> None:
-    """Take a row of working memory, then run tiles until `tickets` has handed them all out."""
-    seat = take_ticket(tickets[1:])
-    vectors, integers = all_vectors[seat], all_integers[seat]
-    width = VECTOR_BYTES // vectors.itemsize
-    n_lanes = len(job.angles) << len(stage.outside)
-    state, terms, half = _sizes(len(stage.inside), len(stage.terms))
-    state, terms = state * width, terms * width
-    rest, lanes = vectors[2 * state :], integers[2 * half :]
+def _work(tables: Tables, job: Job, share: Share, memory: Any, places: Any) -> None:
+    counters = pointer(places[-1], 0)
+    own = pointer(places[take_ticket(pointer(counters, SEAT))], 0)
+    tile = Tile(
+        pointer(memory, own[0]),
+        pointer(memory, own[1]),
+        pointer(memory, own[2]),
+        pointer(memory, own[3]),
+        pointer(memory, own[4]),
+        pointer(memory, own[5]),
+        pointer(memory, own[6]),
+        pointer(memory, own[7]),
+        pointer(own, 8),
+    )
     while True:
-        index = take_ticket(tickets)
-        used = min(width, n_lanes - index * width)
-        if used <= 0:
+        first = take_ticket(pointer(counters, TICKET)) * share.chunk
+        if first >= share.n_items:
             return
-        tile = _Tile(
-            vectors[: state - _GAP * width],
-            vectors[state : 2 * state - _GAP * width],
-            rest[: 2 * terms],
-            rest[2 * terms : 3 * terms],
-            rest[3 * terms :],
-            integers,
-            lanes[:width],
-            lanes[width : 2 * width],
-            lanes[2 * width : 3 * width],
-            used,
-        )
-        _place_lanes(stage, tile, index * width)
-        _load_angles(stage, tile, job.angles)
-        if len(job.kept) and not forward:
-            _copy(job.kept[index], tile.state)
+        for item in range(first, min(first + share.chunk, share.n_items)):
+            if not _run_item(tables, job, share, tile, item):
+                counters[BAD_NORM] = 1
+
+
+@inlined
+def _run_item(tables: Tables, job: Job, share: Share, tile: Tile, item: int) -> bool:
+    """Run the steps, and say whether the start could be normalised."""
+    width, reverse, by_sample = lane_count(tile.state), len(job.cotangents) > 0, not tables.lane_bits
+    index, part = (item, 0) if share.n_parts == 1 else (0, item)
+    sample, turn_around = index * width if by_sample else index, FIRST_STAGE + len(tables.stages)
+    first, last = _part_of(1 << tables.row_bits, part, share.n_parts)
+    if by_sample:
+        transfers.samples_to_lanes(job.angles, sample, tile.angles, 1)
+        transfers.clear(tile.sums, 0, job.sums.shape[1])
+        if reverse and tables.n_observables:
+            transfers.samples_to_lanes(job.cotangents, sample, tile.cotangents, 1)
+    prepared = -1, 0
+    for step in range(share.first, share.last):
+        if step == NORM:
+            if len(job.start) and not by_sample:
+                rows = job.start.shape[1] // width >> tables.row_bits
+                norm = transfers.squares(pointer(job.start[sample], 0), rows * first, rows * last)
+                store(_norms(tile, share), part, norm)
+        elif step == ENTER:
+            if not _enter(tables, job, share, tile, sample, first, last):
+                return False
+        elif step == turn_around:
+            _turn_around(tables, job, tile, index, sample, first, last)
+        elif step == 2 * turn_around - 1:
+            _give(tables, job.states, sample, tile.adjoint, first, last)
         else:
-            _gather(stage, tile, job.source, tile.state, 1)
-        if forward:
-            _run_forward(stage, tile)
-            _add_results(stage, tile, stage.n_rotations, len(stage.terms), job.values, index)
-            if len(job.kept):
-                _copy(tile.state, job.kept[index])
-        if reverse:
-            _gather(stage, tile, job.adjoint_source, tile.adjoint, 0)
-            _load_cotangents(stage, tile, job.cotangents)
-            _run_reverse(stage, tile)
-            _add_results(stage, tile, 0, stage.n_rotations, job.gradients, index)
-            _transfer(stage, tile, job.adjoint_sink, tile.adjoint, False)
-        _transfer(stage, tile, job.sink, tile.state, False)
-
-
-@compiled
-def _run_forward(stage: Stage, tile: _Tile) -> None:
-    for index in range(len(stage.sweeps)):
-        sweep = stage.sweeps[index]
-        masks, count = stage.masks[sweep.masks :], sweep.last - sweep.first
-        if sweep.kind != TURN:
-            inner, outer = _halves(stage, tile, sweep)
-            if sweep.kind == PHASE:
-                _fill_phases(stage, tile, sweep, inner, outer, 1.0)
-                sweeps.phase(tile.state, inner, outer)
-            else:
-                sweeps.read(tile.state, sweep, inner, outer)
-                _collect(stage, tile, sweep, inner, outer)
-        elif count == 1:
-            sweeps.turn(tile.state, tile.trig, sweep, (2 * masks[0],), masks[1:])
-        elif count == 2:
-            sweeps.turn(tile.state, tile.trig, sweep, (2 * masks[0], 2 * masks[1]), masks[2:])
-        else:
-            sweeps.turn(tile.state, tile.trig, sweep, (2 * masks[0], 2 * masks[1], 2 * masks[2]), masks[3:])
-
-
-@compiled
-def _run_reverse(stage: Stage, tile: _Tile) -> None:
-    state, adjoint, trig, results = tile.state, tile.adjoint, tile.trig, tile.results
-    for index in range(len(stage.sweeps) - 1, -1, -1):
-        sweep = stage.sweeps[index]
-        masks, count = stage.masks[sweep.masks :], sweep.last - sweep.first
-        if sweep.kind != TURN:
-            inner, outer = _halves(stage, tile, sweep)
-            if sweep.kind == PHASE:
-                _fill_phases(stage, tile, sweep, inner, outer, -1.0)
-                sweeps.unphase(state, adjoint, inner, outer)
-                _collect(stage, tile, sweep, inner, outer)
-            else:
-                sweeps.fill_weights(
-                    inner.table, len(inner.addresses), results, stage.terms, sweep.first, sweep.middle
-                )
-                sweeps.fill_weights(
-                    outer.table, len(outer.addresses), results, stage.terms, sweep.middle, sweep.last
-                )
-                sweeps.unread(state, adjoint, sweep, inner, outer)
-        elif count == 1:
-            sweeps.unturn(state, adjoint, trig, results, sweep, (2 * masks[0],), masks[1:])
-        elif count == 2:
-            sweeps.unturn(state, adjoint, trig, results, sweep, (2 * masks[0], 2 * masks[1]), masks[2:])
-        else:
-            edges = 2 * masks[0], 2 * masks[1], 2 * masks[2]
-            sweeps.unturn(state, adjoint, trig, results, sweep, edges, masks[3:])
+            back, number = step > turn_around, min(step, 2 * turn_around - step) - FIRST_STAGE
+            stage = tables.stages[number]
+            for block in range(*_part_of(1 << stage.width, part, share.n_parts)):
+                origin = 0
+                for bit in range(stage.width):
+                    origin ^= tables.masks[stage.masks + bit] * (block >> bit & 1)
+                if prepared != (number, block):
+                    _load_angles(tables, job, stage, tile, sample, origin)
+                    prepared = number, block
+                if back:
+                    _load_cotangents(tables, job, stage, tile, sample, origin)
+                run_block(tables, stage, tile, origin, back, not reverse)
+                if back == reverse:
+                    terms = (stage.first, stage.middle) if back else (stage.middle, stage.last)
+                    _add_results(tables, job, terms, tile, item, origin)
+    if by_sample and len(job.sums):
+        transfers.lanes_to_samples(job.sums, sample, tile.sums, 1)
+    return True
 
 
 @inlined
-def _halves(stage: Stage, tile: _Tile, sweep: Any) -> tuple[_Half, _Half]:
-    size, tables = 1 << sweep.width, tile.tables
-    rows = size * (VECTOR_BYTES // tables.itemsize)
-    inner = _Half(tile.addresses[:size], tables, tables[2 * rows :])
-    outer_size = 1 << len(stage.inside) - sweep.width
-    outer = _Half(tile.addresses[size : size + outer_size], tables[3 * rows :], tables[5 * rows :])
-    _span(inner.addresses, stage.masks[sweep.masks :])
-    _span(outer.addresses, stage.masks[sweep.masks + sweep.width :])
-    for entry in range(size):
-        store(inner.sums, entry, 0.0)
-    return inner, outer
+def _part_of(count: int, part: int, n_parts: int) -> tuple[int, int]:
+    return (0, count) if n_parts == 1 else (count * part // n_parts, count * (part + 1) // n_parts)
 
 
 @inlined
-def _span(addresses: Any, basis: Any) -> None:
-    addresses[0] = 0
-    for entry in range(1, len(addresses)):
-        addresses[entry] = addresses[entry & entry - 1] ^ basis[lowest_bit(entry)]
+def _norms(tile: Tile, share: Share) -> Any:
+    """Return the rows, just before the state, where its parts leave their squared norms."""
+    return pointer(tile.state, -share.n_parts * lane_count(tile.state))
 
 
 @inlined
-def _fill_phases(stage: Stage, tile: _Tile, sweep: Any, inner: _Half, outer: _Half, direction: float) -> None:
-    trig, terms = tile.trig, stage.terms
-    sweeps.fill_phases(inner.table, len(inner.addresses), trig, terms, sweep.first, sweep.middle, direction)
-    sweeps.fill_phases(outer.table, len(outer.addresses), trig, terms, sweep.middle, sweep.last, direction)
-
-
-@inlined
-def _collect(stage: Stage, tile: _Tile, sweep: Any, inner: _Half, outer: _Half) -> None:
-    sweeps.signed_sums(inner.sums, len(inner.addresses), tile.results, stage.terms, sweep.first, sweep.middle)
-    sweeps.signed_sums(outer.sums, len(outer.addresses), tile.results, stage.terms, sweep.middle, sweep.last)
-
-
-@inlined
-def _combine(basis: Any, bits: int) -> int:
-    """Return the sum of the basis vectors that the low bits select."""
-    total = 0
-    for bit in range(len(basis)):
-        total ^= basis[bit] * (bits >> bit & 1)
-    return total
-
-
-@compiled
-def _place_lanes(stage: Stage, tile: _Tile, first: int) -> None:
-    """Spare lanes repeat the last one in use, so that storing them does no harm."""
-    for lane in range(len(tile.samples)):
-        number = first + min(lane, tile.used - 1)
-        sample, origin = number >> len(stage.outside), _combine(stage.outside, number)
-        tile.samples[lane], tile.origins[lane] = sample, origin
-        tile.places[lane] = sample << len(stage.inside) + len(stage.outside) | origin
-
-
-@inlined
-def _apply_cosets(stage: Stage, tile: _Tile, term: Any, row: Any) -> None:
-    """A lane's coset keeps a term, negates it or switches it off."""
-    for lane in range(len(tile.origins) if len(stage.outside) else 0):
-        origin = tile.origins[lane]
-        row[lane] *= (1 - 2 * odd_parity(term.sign & origin)) * (
-            odd_parity(term.control & origin) == term.wanted
-        )
-
-
-@compiled
-def _load_angles(stage: Stage, tile: _Tile, angles: Any) -> None:
-    width = VECTOR_BYTES // angles.itemsize
-    for index in range(stage.n_rotations):
-        term, row = stage.terms[index], tile.trig[2 * index * width :]
-        store(row, 0, 0.0)
-        if term.column >= 0:
-            for lane in range(width):
-                row[lane] = angles[uintp(tile.samples[lane]), uintp(term.column)]
-    for index in range(stage.n_rotations):
-        term, row = stage.terms[index], tile.trig[2 * index * width :]
-        store(row, 0, term.rate * load(row, 0) + term.offset)
-        _apply_cosets(stage, tile, term, row)
-    sweeps.cos_and_sin(tile.trig, stage.n_rotations)
-
-
-@compiled
-def _load_cotangents(stage: Stage, tile: _Tile, cotangents: Any) -> None:
-    width = VECTOR_BYTES // cotangents.itemsize
-    for index in range(stage.n_rotations, len(stage.terms)):
-        term, row = stage.terms[index], tile.results[index * width :]
-        for lane in range(width):
-            row[lane] = 2 * term.rate * cotangents[uintp(tile.samples[lane]), uintp(term.column)]
-        _apply_cosets(stage, tile, term, row)
-
-
-@compiled
-def _add_results(stage: Stage, tile: _Tile, first: int, last: int, out: Any, tile_index: int) -> None:
-    if not len(out):
-        return
-    width = VECTOR_BYTES // out.itemsize
-    shared = 1 << len(stage.outside) > width
-    for index in range(first, last):
-        term, row = stage.terms[index], tile.results[index * width :]
-        if term.column < 0:
-            continue
-        _apply_cosets(stage, tile, term, row)
-        rate, column = out.dtype.type(term.rate), uintp(term.column)
-        for lane in range(tile.used):
-            out[uintp(tile_index if shared else tile.samples[lane]), column] += rate * row[lane]
-
-
-@compiled
-def _copy(source: Any, sink: Any) -> None:
-    for index in range(len(source)):
-        sink[index] = source[index]
-
-
-@compiled
-def _gather(stage: Stage, tile: _Tile, states: Any, rows: Any, at_zero: int) -> None:
-    """Load each lane's amplitudes. With no states, address 0 gets `at_zero` and the others nothing."""
-    if len(states):
-        _transfer(stage, tile, states, rows, True)
-        return
-    width = VECTOR_BYTES // rows.itemsize
-    for row in range(len(rows) // width):
-        store(rows, row, 0.0)
+def _enter(tables: Tables, job: Job, share: Share, tile: Tile, sample: int, first: int, last: int) -> bool:
+    state, width = tile.state, lane_count(tile.state)
+    if not len(job.start):
+        transfers.clear(state, 2 * first, 2 * last)
+        for lane in range(0 if first else width >> tables.lane_bits):
+            state[lane] = 1
+        return True
+    if tables.lane_bits:
+        norm = 0.0
+        for part in range(share.n_parts):
+            norm += total(load(_norms(tile, share), part))
+        _take(tables, job.start, sample, state, first, last, norm**-0.5)
+        return _NORMS[0] < norm < _NORMS[1]
+    _take(tables, job.start, sample, state, first, last, 1.0)
+    norms = _norms(tile, share)
+    store(norms, 0, transfers.squares(state, 0, 2 * last))
     for lane in range(width):
-        rows[lane] = at_zero * (tile.origins[lane] == 0)
+        if sample + lane >= len(job.start):
+            norms[lane] = 1
+        elif not _NORMS[0] < norms[lane] < _NORMS[1]:
+            return False
+    scale = 1 / sqrt(load(norms, 0))
+    for row in range(2 * last):
+        store(state, row, scale * load(state, row))
+    return True
 
 
-@compiled
-def _transfer(stage: Stage, tile: _Tile, states: Any, rows: Any, into_rows: bool) -> None:
-    """Copy between a tile and the states, a block of addresses and a group of lanes at a time."""
-    width, block = VECTOR_BYTES // rows.itemsize, tile.addresses[: 1 << min(5, (len(stage.inside) + 1) // 2)]
-    _span(block, stage.inside)
-    for first in range(0, 1 << len(stage.inside) if len(states) else 0, len(block)):
-        base = _combine(stage.inside, first)
-        for lane in range(0, width, GROUP):
-            places = tile.places[lane:]
-            for entry in range(len(block)):
-                element = 2 * width * (first + entry) + lane
-                if into_rows:
-                    exchange(states, places, base ^ block[entry], rows, element, True)
-                else:
-                    exchange(states, places, base ^ block[entry], rows, element, False)
+@inlined
+def _turn_around(
+    tables: Tables, job: Job, tile: Tile, index: int, sample: int, first: int, last: int
+) -> None:
+    kept = pointer(job.kept, index * job.kept.shape[1])
+    if not len(job.cotangents):
+        if len(job.kept):
+            transfers.copy(tile.state, kept, 2 * first, 2 * last)
+        _give(tables, job.states, sample, tile.state, first, last)
+        return
+    if len(job.kept):
+        transfers.copy(kept, tile.state, 2 * first, 2 * last)
+    if tables.n_observables:
+        transfers.clear(tile.adjoint, 2 * first, 2 * last)
+    else:
+        _take(tables, job.cotangents, sample, tile.adjoint, first, last, 1.0)
+
+
+@inlined
+def _is_real(tables: Tables, matrix: Any) -> bool:
+    return matrix.shape[1] == 1 << tables.row_bits + tables.lane_bits
+
+
+@inlined
+def _take(tables: Tables, matrix: Any, sample: int, state: Any, first: int, last: int, scale: float) -> None:
+    real = _is_real(tables, matrix)
+    if tables.lane_bits:
+        transfers.spread(pointer(matrix[sample], 0), real, state, first, last, scale)
+        return
+    transfers.samples_to_lanes(matrix, sample, state, 1 + real)
+    for row in range(last * real):
+        store(state, 2 * row + 1, 0.0)
+
+
+@inlined
+def _give(tables: Tables, matrix: Any, sample: int, state: Any, first: int, last: int) -> None:
+    if not len(matrix):
+        return
+    if tables.lane_bits:
+        transfers.collect(pointer(matrix[sample], 0), _is_real(tables, matrix), state, first, last)
+    else:
+        transfers.lanes_to_samples(matrix, sample, state, 1 + _is_real(tables, matrix))
+
+
+@inlined
+def _entry(tables: Tables, matrix: Any, rows: Any, sample: int, column: int) -> Any:
+    return splat(rows, matrix[sample, column]) if tables.lane_bits else load(rows, column)
+
+
+@inlined
+def _as_felt(tables: Tables, term: Any, rows: Any, origin: int, value: Any) -> Any:
+    """Where a sample is spread out, origin and lane keep a term, negate it or switch it off."""
+    if not tables.lane_bits:
+        return value
+    origin <<= tables.lane_bits
+    half = 0.5 if odd_parity(term.control & origin) == term.wanted else -0.5
+    sign = -1.0 if odd_parity(term.sign & origin) else 1.0
+    return (sign * value) * signs(rows, term.sign) * (0.5 + half * signs(rows, term.control))
+
+
+@inlined
+def _load_angles(tables: Tables, job: Job, stage: Any, tile: Tile, sample: int, origin: int) -> None:
+    for index in range(stage.first, stage.middle):
+        term = tables.terms[index]
+        angle = splat(tile.trig, term.offset)
+        if term.column >= 0:
+            angle = angle + term.rate * _entry(tables, job.angles, tile.angles, sample, term.column)
+        cos_and_sin(tile.trig, index, _as_felt(tables, term, tile.trig, origin, angle))
+
+
+@inlined
+def _load_cotangents(tables: Tables, job: Job, stage: Any, tile: Tile, sample: int, origin: int) -> None:
+    for index in range(stage.middle, stage.last):
+        term = tables.terms[index]
+        weight = 2 * term.rate * _entry(tables, job.cotangents, tile.cotangents, sample, term.column)
+        store(tile.results, index, _as_felt(tables, term, tile.results, origin, weight))
+
+
+@inlined
+def _add_results(
+    tables: Tables, job: Job, terms: tuple[int, int], tile: Tile, item: int, origin: int
+) -> None:
+    for index in range(*terms):
+        term = tables.terms[index]
+        if term.column < 0 or is_idle(tables, term, origin):
+            continue
+        result = term.rate * _as_felt(tables, term, tile.results, origin, load(tile.results, index))
+        if tables.lane_bits:
+            job.sums[item, term.column] += total(result)
+        else:
+            store(tile.sums, term.column, load(tile.sums, term.column) + result)

@@ -2,7 +2,8 @@
 
 A `Lanes` value is a bundle of one or more machine vectors, held in registers. Arithmetic is lane by
 lane, and a scalar or a single vector broadcasts over a bundle. A complex number is a bundle of two, and
-the 2^k amplitudes that k rotations mix are a bundle of 2^k. Arrays are addressed in rows of one vector.
+the 2^k amplitudes that k rotations mix are a bundle of 2^k. Memory is addressed by a bare pointer, in rows
+of one vector: an array would take seven registers to pass.
 """
 
 import operator
@@ -17,8 +18,6 @@ from numba.extending import intrinsic, models, overload, register_model
 
 _FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
 VECTOR_BYTES = 64 if "+avx512f" in _FEATURES else 32
-
-GROUP = 8  # lanes moved together; more streams a power of two apart would overflow a cache set
 
 _FUSE = ("contract",)  # allow fused multiply-add, but no reordering
 
@@ -42,14 +41,28 @@ class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, lanes, ir.ArrayType(lanes.vector, lanes.count))
 
 
+def broadcast(builder: Any, scalar: Any, width: int) -> Any:
+    """Return an LLVM vector with `scalar` in every lane."""
+    index = ir.IntType(32)
+    first = builder.insert_element(ir.VectorType(scalar.type, width)(ir.Undefined), scalar, index(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(index, width)(None))
+
+
+def call_llvm(builder: Any, name: str, result: Any, args: Sequence[Any]) -> Any:
+    """Call an LLVM intrinsic that is named for the vector it gives, or else for its first argument."""
+    vector = result if isinstance(result, ir.VectorType) else args[0].type
+    name = f"llvm.{name}.v{vector.count}{vector.element.intrinsic_name}" + ".p0" * name.startswith("masked")
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+
+
 def _vectors(context: Any, builder: Any, kind: Any, value: Any, like: Lanes) -> list[Any]:
     """Return `value` as `like.count` LLVM vectors, broadcasting if needed."""
     if isinstance(kind, Lanes):
         return list(cgutils.unpack_tuple(builder, value, kind.count)) * (like.count // kind.count)
-    zeros = ir.Constant(ir.VectorType(ir.IntType(32), like.vector.count), None)
-    scalar = context.cast(builder, value, kind, like.dtype)
-    first = builder.insert_element(like.vector(ir.Undefined), scalar, ir.IntType(32)(0))
-    return [builder.shuffle_vector(first, first, zeros)] * like.count
+    return [
+        broadcast(builder, context.cast(builder, value, kind, like.dtype), like.vector.count)
+    ] * like.count
 
 
 def _lanewise(result: Lanes, kinds: Sequence[Any], compute: Callable[..., list[Any]]) -> Any:
@@ -76,15 +89,7 @@ def _binary(instruction: Callable[[Any, Any, Any], Any]) -> Any:
 
 
 def _llvm(name: str) -> Callable[..., Any]:
-    def call(builder: Any, *args: Any) -> Any:
-        vector = args[0].type
-        suffix = f"v{vector.count}f{32 if vector.element == ir.FloatType() else 64}"
-        kind = ir.FunctionType(vector, [vector] * len(args))
-        return builder.call(
-            cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.{suffix}"), args
-        )
-
-    return call
+    return lambda builder, *args: call_llvm(builder, name, args[0].type, args)
 
 
 def _define(symbol: Any, instruction: str) -> None:
@@ -105,10 +110,14 @@ _define(operator.truediv, "fdiv")
 minimum, maximum, copysign = (_binary(_llvm(name)) for name in ("minnum", "maxnum", "copysign"))
 
 
-@intrinsic
-def rint(_: Any, value: Lanes) -> Any:
-    """Round to the nearest whole number."""
-    return _lanewise(value, [value], lambda builder, xs: [_llvm("rint")(builder, x) for x in xs])
+def _unary(name: str) -> Any:
+    def typed(_: Any, value: Lanes) -> Any:
+        return _lanewise(value, [value], lambda builder, xs: [_llvm(name)(builder, x) for x in xs])
+
+    return intrinsic(typed)
+
+
+rint, sqrt = _unary("rint"), _unary("sqrt")
 
 
 @intrinsic
@@ -153,10 +162,28 @@ def splat(_: Any, array: Any, number: Any) -> Any:
     return result(array, number), emit
 
 
-def _pointers(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:
+@intrinsic
+def lane_count(_: Any, array: Any) -> Any:
+    """Return the number of lanes in `array`'s precision, as a constant."""
+    return types.int64(array), lambda *_: ir.IntType(64)(Lanes(array.dtype).vector.count)
+
+
+@intrinsic
+def pointer(_: Any, array: Any, offset: Any) -> Any:
+    """Return a pointer to element `offset` of a C-ordered array, or `offset` elements past a pointer."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        whole = isinstance(array, types.Array)
+        return builder.gep(
+            context.make_array(array)(context, builder, args[0]).data if whole else args[0], [args[1]]
+        )
+
+    return types.CPointer(array.dtype)(array, types.int64), emit
+
+
+def _pointers(builder: Any, signature: Any, args: Any) -> list[Any]:
     array, rows = signature.args[:2]
-    data = context.make_array(array)(context, builder, args[0]).data
-    vectors = builder.bitcast(data, Lanes(array.dtype).vector.as_pointer())
+    vectors = builder.bitcast(args[0], Lanes(array.dtype).vector.as_pointer())
     many = isinstance(rows, types.BaseTuple)
     return [
         builder.gep(vectors, [row]) for row in (cgutils.unpack_tuple(builder, args[1]) if many else [args[1]])
@@ -168,7 +195,7 @@ def load(_: Any, array: Any, rows: Any) -> Any:
     """Read a row, or a tuple of rows, as a bundle."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointers = _pointers(context, builder, signature, args)
+        pointers = _pointers(builder, signature, args)
         return cgutils.pack_array(builder, [builder.load(pointer, align=4) for pointer in pointers])
 
     return Lanes(array.dtype, getattr(rows, "count", 1))(array, rows), emit
@@ -179,52 +206,13 @@ def store(_: Any, array: Any, rows: Any, value: Any) -> Any:
     """Write a bundle, or a number in every lane, to a row or a tuple of rows."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointers = _pointers(context, builder, signature, args)
+        pointers = _pointers(builder, signature, args)
         vectors = _vectors(context, builder, value, args[2], Lanes(array.dtype, len(pointers)))
         for vector, pointer in zip(vectors, pointers, strict=True):
             builder.store(vector, pointer, align=4)
         return context.get_dummy_value()
 
     return types.none(array, rows, value), emit
-
-
-@intrinsic(prefer_literal=True)
-def exchange(_: Any, states: Any, places: Any, address: Any, rows: Any, first: Any, into_rows: Any) -> Any:
-    """Copy complex entry `places[lane] ^ address` of `states` to or from each of `GROUP` lanes of `rows`.
-
-    The real parts start at element `first` of `rows`, and the imaginary parts one row later.
-    """
-    vector, index = Lanes(rows.dtype).vector, ir.IntType(32)
-    size = min(GROUP, vector.count)
-    pair, part = ir.VectorType(vector.element, 2), ir.VectorType(vector.element, size)
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def pointer(place: int, offset: Any, kind: Any, unit: Any = None) -> Any:
-            data = context.make_array(signature.args[place])(context, builder, args[place]).data
-            data = builder.bitcast(data, unit.as_pointer()) if unit else data
-            return builder.bitcast(builder.gep(data, [offset]), kind.as_pointer())
-
-        def pick(left: Any, right: Any, order: Sequence[int]) -> Any:
-            return builder.shuffle_vector(left, right, ir.VectorType(index, len(order))(list(order)))
-
-        whole = args[2].type
-        own = [builder.xor(builder.load(pointer(1, whole(lane), whole)), args[2]) for lane in range(size)]
-        entries = [pointer(0, place, pair, pair) for place in own]
-        parts = [pointer(3, builder.add(args[4], whole(step)), part) for step in (0, vector.count)]
-        if into_rows.literal_value:
-            loaded = [builder.load(entry, align=4) for entry in entries]
-            while len(loaded) > 2:
-                halves = zip(loaded[::2], loaded[1::2], strict=True)
-                loaded = [pick(left, right, range(2 * left.type.count)) for left, right in halves]
-            for start, target in enumerate(parts):
-                builder.store(pick(loaded[0], loaded[1], range(start, 2 * size, 2)), target, align=4)
-        else:
-            real, imaginary = (builder.load(source, align=4) for source in parts)
-            for lane, entry in enumerate(entries):
-                builder.store(pick(real, imaginary, (lane, size + lane)), entry, align=4)
-        return context.get_dummy_value()
-
-    return types.none(states, places, types.int64, rows, types.int64, into_rows), emit
 
 
 @intrinsic
@@ -254,10 +242,7 @@ def lowest_bit(_: Any, bits: Any) -> Any:
 
 @intrinsic
 def take_ticket(_: Any, counter: Any) -> Any:
-    """Add one to `counter[0]` atomically, and return what it was."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        data = context.make_array(counter)(context, builder, args[0]).data
-        return builder.atomic_rmw("add", data, ir.IntType(64)(1), "monotonic")
-
-    return types.int64(counter), emit
+    """Add one atomically to the integer that `counter` points to, and return what it was."""
+    return types.int64(counter), lambda _, b, __, args: b.atomic_rmw(
+        "add", args[0], ir.IntType(64)(1), "monotonic"
+    )

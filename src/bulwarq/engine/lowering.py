@@ -50,6 +50,8 @@ class Readout(NamedTuple):
     weight: int
     sign: int
     flip: int
+    control: int = 0  # these two stay 0, and let a readout be moved and planned like a rotation
+    wanted: int = 0
 
 
 class Frame:

@@ -19,7 +19,7 @@ PARALLEL: int = ctypes.cast(_entry, ctypes.c_void_p).value or 0  # 0 where torch
 
 @intrinsic
 def on_threads(typing: Any, parallel: Any, n_threads: Any, function: Any, arguments: Any) -> Any:
-    """Call the compiled `function(*arguments)` on each of `n_threads` threads, given `PARALLEL`."""
+    """Call the compiled `function(*arguments)` on `n_threads` threads given `PARALLEL`, or else here."""
     signature = function.get_call_type(typing, tuple(arguments), {})
     compiled = function.dispatcher.overloads[signature.args]
 
@@ -35,8 +35,12 @@ def on_threads(typing: Any, parallel: Any, n_threads: Any, function: Any, argume
 
         unsigned = ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [body.type, packed.type, unsigned, unsigned])
-        entry = builder.inttoptr(args[0], kind.as_pointer())
-        builder.call(entry, [body, packed, builder.trunc(args[1], unsigned), unsigned(0)])
+        with builder.if_else(cgutils.is_not_null(builder, args[0])) as (borrowed, alone):
+            with borrowed:
+                entry = builder.inttoptr(args[0], kind.as_pointer())
+                builder.call(entry, [body, packed, builder.trunc(args[1], unsigned), unsigned(0)])
+            with alone:
+                builder.call(body, [packed])
         return context.get_dummy_value()
 
     return types.none(types.int64, types.int64, function, arguments), emit

@@ -1,199 +1,194 @@
-"""Planning: a circuit and its observables as tables that the kernel interprets.
+"""Planning: a task as tables that the kernel interprets.
 
-The kernel works on tiles. Each SIMD lane of a tile holds 2^tile_bits amplitudes. When that is a whole
-state, a lane is a sample and the plan has one stage. Otherwise the circuit is cut into stages whose
-turns all flip within one subspace of addresses. The cosets of that subspace never mix, so each is a
-small simulation of its own, and a lane is one coset of one sample. One mechanism thus fills the lanes
-for small batches and keeps large states in cache.
+A state is a column of rows, each one SIMD vector. With `lane_bits` 0 a lane is a sample, and the plan is
+one stage of one block. Otherwise one sample fills the lanes, as `staging.py` describes.
 """
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import NamedTuple, TypeVar
+from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bulwarq.circuits import Circuit
-from bulwarq.engine.gf2 import Span, combine, in_order, parity, restrict, solve
-from bulwarq.engine.lowering import Frame, Readout, Rotation, lower
-from bulwarq.engine.schedule import prune, schedule
+from bulwarq.engine.gf2 import Span, in_order, parity, restrict, solve, units
+from bulwarq.engine.lowering import Readout, Rotation
+from bulwarq.engine.reduction import Group, Task
+from bulwarq.engine.staging import Layout, Stage, cut
 
-TURN, PHASE, READ = range(3)
+TURN, PHASE, READ, TRANSPOSE = range(4)
 MAX_TURNS = 3  # 2^3 corners of the state and of its adjoint fit in the vector registers
 
-# One sweep over a tile. It covers terms first..last. `masks` points into Stage.masks:
-#   TURN         the flip of each term, then a basis of the `width`-dimensional space of cubes at `base`
-#   PHASE, READ  a basis of the tile: terms before `middle` vary only with its first `width` vectors,
-#                and the others only with the rest. READ pairs address i with i ^ `base`.
-SWEEP = np.dtype(
-    [(name, np.int64) for name in ("kind", "first", "middle", "last", "masks", "width", "base", "odd")]
-)
-# One rotation or readout. `column` is its slot or output, and `code` its sign in the sweep's basis.
-# `sign`, `control` and `wanted` are tested against a lane's coset.
+
+def _integers(*names: str) -> list[tuple[str, type]]:
+    return [(name, np.int64) for name in names]
+
+
+# A stage has sweeps `begin`..`end`. Its terms first..middle are rotations, and middle..last readouts.
+# The `width` masks from `masks` on are a basis of its blocks' origins.
+STAGE = np.dtype(_integers("begin", "end", "first", "middle", "last", "masks", "width"))
+# One sweep over a block. It covers terms first..last. From `masks` on come, as rows:
+#   TURN, TRANSPOSE  `height` edges, then a basis of the `width`-dimensional space of cubes at `base`
+#   PHASE, READ      `width` vectors along which the terms before `middle` vary, then `height` vectors for
+#                    the others. READ pairs row i with i ^ `base`.
+SWEEP = np.dtype(_integers("kind", "first", "middle", "last", "masks", "width", "height", "base", "odd"))
+# One rotation or readout. `column` is its slot or output. `sign`, `control` and `wanted` are tested against
+# the block's origin and the lane.
 TERM = np.dtype(
-    [(name, np.int64) for name in ("column", "code", "sign", "control", "wanted")]
-    + [("rate", np.float64), ("offset", np.float64)]
+    [*_integers("column", "sign", "control", "wanted"), ("rate", np.float64), ("offset", np.float64)]
 )
 
-_Diagonal = TypeVar("_Diagonal", Rotation, Readout)
-_Group = Sequence[Rotation | Readout]
 
+class Tables(NamedTuple):
+    """What the kernel reads."""
 
-class Stage(NamedTuple):
-    """What the kernel runs between loading a tile and storing it."""
-
+    stages: NDArray[np.void]
     sweeps: NDArray[np.void]
     terms: NDArray[np.void]
+    codes: NDArray[np.int64]  # each term's sign in its sweep's basis
     masks: NDArray[np.int64]
-    inside: NDArray[np.int64]  # a basis of the addresses within a lane
-    outside: NDArray[np.int64]  # the rest of a basis, which numbers the cosets
-    n_rotations: int  # terms from here on are readouts
+    lane_bits: int
+    row_bits: int
+    n_observables: int
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """The stages in time order, and where they leave each logical qubit."""
+    """A task's tables, and where they leave its addresses."""
 
-    circuit: Circuit
-    observables: tuple[str, ...]
-    stages: tuple[Stage, ...]
-    frame: Frame
+    task: Task
+    tables: Tables
+    layout: Layout
+
+    @cached_property
+    def arguments(self) -> tuple[object, ...]:
+        """The tables as the plain tuple that `run_steps` takes."""
+        return tuple(self.tables)
+
+    @cached_property
+    def effort(self) -> int:
+        """Roughly, the rows that one tile's forward run sweeps."""
+        stages, sweeps = self.tables[:2]
+        blocks = np.repeat(1 << stages["width"], stages["end"] - stages["begin"])
+        swept = blocks * ((2 << sweeps["width"] + sweeps["height"]) + 64)
+        return int(swept.sum()) + 2 * ((2 << self.tables.row_bits) + 64)
 
 
 @lru_cache(maxsize=256)
-def make_plan(circuit: Circuit, observables: tuple[str, ...], tile_bits: int, from_zero: bool) -> Plan:
-    """Plan the expectations of `observables`, or the final state if there are none."""
-    rotations, frame = lower(circuit)
-    readouts = [frame.readout(column, letters) for column, letters in enumerate(observables)]
-    if readouts:
-        seen = [rotation for rotation in rotations if rotation.sign]  # a global phase is never seen
-        layers = prune(schedule(seen), readouts, from_zero=from_zero)
-    else:
-        layers = schedule(rotations)
-    groups: list[_Group] = [*layers, *_by_flip(readouts)]
-    stages = [
-        _StageWriter(span, circuit.n_qubits, tile_bits, from_zero and not number).write(part)
-        for number, (span, part) in enumerate(_cut(groups, tile_bits))
-    ]
-    return Plan(circuit, observables, tuple(stages), frame)
+def make_plan(task: Task, lane_bits: int) -> Plan:
+    """Plan `task` with 2^`lane_bits` of a sample's amplitudes in a row."""
+    writer, layout = _Writer(lane_bits), Layout(task.n_bits)
+    for stage in cut(task, lane_bits, layout):
+        writer.write(stage)
+    tables = Tables(
+        np.array(writer.stages, STAGE),
+        np.array(writer.sweeps, SWEEP),
+        np.array([term[1:] for term in writer.terms], TERM),
+        np.array([term[0] for term in writer.terms], np.int64),
+        np.array([*writer.masks, 0, 0, 0, 0], np.int64) >> lane_bits,  # the kernel reads ahead
+        lane_bits,
+        task.n_bits - lane_bits,
+        len(task.observables),
+    )
+    return Plan(task, tables, layout)
 
 
-def _by_flip(readouts: Sequence[Readout]) -> list[list[Readout]]:
-    def key(readout: Readout) -> tuple[int, int]:
-        return readout.flip, parity(readout.flip & readout.sign)
+class _Writer:
+    """Writes stages as sweeps. Each sweep skips the rows that cannot hold any amplitude yet."""
 
-    return [list(group) for _, group in itertools.groupby(sorted(readouts, key=key), key)]
-
-
-def _cut(groups: Sequence[_Group], tile_bits: int) -> Iterator[tuple[Span, list[_Group]]]:
-    """Yield the longest runs whose flips span at most `tile_bits` dimensions."""
-    span = Span()
-    part: list[_Group] = []
-    for group in groups:
-        begin = 0
-        for place, member in enumerate(group):
-            if len(span) == tile_bits and member.flip not in span:
-                yield span, [*part, group[begin:place]]
-                span, part, begin = Span(), [], place
-            span.add(member.flip)
-        part.append(group[begin:])
-    yield span, part
-
-
-class _StageWriter:
-    """Writes rotations and readouts as sweeps, in the coordinates of one stage's tile."""
-
-    def __init__(self, flips: Span, n_qubits: int, tile_bits: int, from_zero: bool) -> None:
-        flips.fill(tile_bits)
-        self.bits = tile_bits
-        self.inside = Span(in_order(flips.basis, n_qubits))
-        self.outside = flips.fill(n_qubits)
-        self.reached = Span()  # the addresses that can hold any amplitude so far
-        self.reached.fill(0 if from_zero else tile_bits)
+    def __init__(self, lane_bits: int) -> None:
+        self.lane_bits = lane_bits
+        self.stages: list[tuple[int, ...]] = []
         self.sweeps: list[tuple[int, ...]] = []
         self.terms: list[tuple[float, ...]] = []
         self.masks: list[int] = []
+        self.reached = Span()  # within a block
+        self.beyond: list[int] = []  # what tells blocks, or lanes, apart
 
-    def write(self, groups: Sequence[_Group]) -> Stage:
-        n_rotations = 0
-        for group in filter(None, groups):
-            rotations = [member for member in group if isinstance(member, Rotation)]
-            if not rotations:
-                self._readouts([member for member in group if isinstance(member, Readout)])
-                continue
-            (self._turns if rotations[0].flip else self._phases)(rotations)
-            n_rotations = len(self.terms)
-        integers = [np.array(values, np.int64) for values in (self.masks, self.inside.basis, self.outside)]
-        masks, inside, outside = integers
-        return Stage(
-            np.array(self.sweeps, SWEEP), np.array(self.terms, TERM), masks, inside, outside, n_rotations
+    def write(self, stage: Stage) -> None:
+        begin, first = len(self.sweeps), len(self.terms)
+        self.reached = Span(in_order([*stage.reached, *stage.edges]))
+        self.beyond = [*stage.outside, *units(self.lane_bits)]
+        if stage.edges:
+            self._sweep(TRANSPOSE, stage.edges, stage.reached, [])
+        middle = first
+        for group in stage.groups:
+            if group[0].flip and isinstance(group[0], Rotation):
+                for place in range(0, len(group), MAX_TURNS):
+                    self._turns(group[place : place + MAX_TURNS])
+            else:
+                self._diagonal(group)
+            middle = len(self.terms) if isinstance(group[0], Rotation) else middle
+        span = len(self.masks), len(stage.outside)
+        self.stages.append((begin, len(self.sweeps), first, middle, len(self.terms), *span))
+        self.masks += stage.outside
+
+    def _reach(self, flips: list[int]) -> list[int]:
+        if sum(map(self.reached.add, flips)):
+            self.reached = Span(in_order(self.reached.basis))
+        return self.reached.basis
+
+    def _sweep(
+        self,
+        kind: int,
+        high: list[int],
+        wide: list[int],
+        terms: list[tuple[float, ...]],
+        n_wide: int = 0,
+        base: int = 0,
+        odd: int = 0,
+    ) -> None:
+        first, shape = len(self.terms), (len(self.masks), len(wide), len(high))
+        self.sweeps.append(
+            (kind, first, first + n_wide, first + len(terms), *shape, base >> self.lane_bits, odd)
         )
+        self.terms += terms
+        self.masks += [*high, *wide] if kind in (TURN, TRANSPOSE) else [*wide, *high]
 
-    def _local(self, mask: int) -> int:
-        return restrict(mask, self.inside.basis) if self.outside else mask
+    def _turns(self, turns: Group) -> None:
+        """The control's parity is the sum of a part within the block, and one that origin and lane fix."""
+        flips, control, wanted = [turn.flip for turn in turns], turns[0].control, turns[0].wanted
+        basis = self._reach(flips)
+        varies = bool(restrict(control, basis))
+        duals, cubes = solve([control] * varies + [turn.sign for turn in turns], basis)
+        for fixed in (0, 1) if restrict(control, self.beyond) else (0,):
+            if varies or fixed == wanted:
+                terms = [_term(turn, 0, fixed) for turn in turns]
+                self._sweep(TURN, flips, cubes, terms, base=duals[0] * (wanted ^ fixed))
 
-    def _turns(self, layer: list[Rotation]) -> None:
-        for begin in range(0, len(layer), MAX_TURNS):
-            turns = layer[begin : begin + MAX_TURNS]
-            flips = [self.inside.coordinates(turn.flip) for turn in turns]
-            if sum(map(self.reached.add, flips)):
-                self.reached = Span(in_order(self.reached.basis, self.bits))
-            control, wanted = turns[0].control, turns[0].wanted
-            # The control's parity is the sum of a part within the lane and a part that the coset fixes.
-            varies = bool(self._within_reach(control))
-            for of_coset in (0, 1) if restrict(control, self.outside) else (0,):
-                if varies or of_coset == wanted:
-                    self._turn_sweep(turns, flips, wanted ^ of_coset if varies else None, of_coset)
+    def _diagonal(self, group: Group) -> None:
+        kind = READ if isinstance(group[0], Readout) else PHASE
+        flip, odd = group[0].flip, parity(group[0].flip & group[0].sign)
+        basis = self._reach([flip])
+        width = (len(basis) + 1) // 2
+        for signs, inner, outer in _packed(group, basis, width):
+            duals, rest = solve(signs, basis)
+            vectors = duals + rest
+            self._sweep(kind, vectors[width:], vectors[:width], inner + outer, len(inner), flip, odd)
 
-    def _within_reach(self, mask: int) -> int:
-        local = self._local(mask)
-        return local if len(self.reached) == self.bits else restrict(local, self.reached.basis)
 
-    def _turn_sweep(self, turns: list[Rotation], flips: list[int], within: int | None, of_coset: int) -> None:
-        """Turn where the control has parity `within` inside a lane, and `of_coset` at the lane's origin."""
-        control, first = turns[0].control, len(self.terms)
-        fixed = [control] * (within is not None) + [turn.sign for turn in turns]
-        duals, cubes = solve([self._within_reach(mask) for mask in fixed], len(self.reached))
-        base, *cubes = (combine(vector, self.reached.basis) for vector in (duals[0] * bool(within), *cubes))
-        self.terms += [(t.angle.slot, 0, t.sign, control, of_coset, *t.angle[1:]) for t in turns]
-        last = len(self.terms)
-        self.sweeps.append((TURN, first, last, last, len(self.masks), len(cubes), base, 0))
-        self.masks += [*flips, *cubes, 0]
+def _term(member: Rotation | Readout, code: int, wanted: int = 0) -> tuple[float, ...]:
+    column, *linear = member.angle if isinstance(member, Rotation) else (member.column, member.weight, 0)
+    return code, column, member.sign, member.control, wanted, *linear
 
-    def _phases(self, layer: list[Rotation]) -> None:
-        for sweep in self._diagonal_sweeps(layer, PHASE):
-            self.terms += [(r.angle.slot, code, r.sign, 0, 0, *r.angle[1:]) for r, code in sweep]
 
-    def _readouts(self, group: list[Readout]) -> None:
-        flip, odd = self.inside.coordinates(group[0].flip), parity(group[0].flip & group[0].sign)
-        for sweep in self._diagonal_sweeps(group, READ, flip, odd):
-            self.terms += [(r.column, code, r.sign, 0, 0, r.weight, 0) for r, code in sweep]
-
-    def _diagonal_sweeps(
-        self, members: list[_Diagonal], kind: int, flip: int = 0, odd: int = 0
-    ) -> Iterator[list[tuple[_Diagonal, int]]]:
-        """Pack signs into sweeps that each need only two small tables, and yield each sweep's terms."""
-        width = (self.bits + 1) // 2
-        while members:
-            both, spans, left = Span(), (Span(), Span()), []
-            halves: tuple[list[tuple[_Diagonal, int]], ...] = ([], [])
-            for member in members:
-                sign = self._local(member.sign)
-                if both.add(sign):
-                    spans[len(spans[0]) == width].add(sign)
-                half = 0 if sign in spans[0] else 1
-                if sign in spans[half]:
-                    halves[half].append((member, spans[half].coordinates(sign)))
-                else:
-                    left.append(member)
-            first = len(self.terms)
-            middle = first + len(halves[0])
-            self.sweeps.append(
-                (kind, first, middle, middle + len(halves[1]), len(self.masks), width, flip, odd)
-            )
-            self.masks += itertools.chain(*solve(both.basis, self.bits))
-            yield halves[0] + halves[1]
-            members = left
+def _packed(
+    members: Group, basis: list[int], width: int
+) -> Iterator[tuple[list[int], list[tuple[float, ...]], list[tuple[float, ...]]]]:
+    """Pack signs into sweeps that each need only two small tables. Yield independent signs, and the terms."""
+    waiting = [(member, restrict(member.sign, basis)) for member in members]
+    while waiting:
+        both, spans, signs, left = Span(), (Span(), Span()), [], []
+        halves: tuple[list[tuple[float, ...]], ...] = ([], [])
+        for member, sign in waiting:
+            if both.add(sign):
+                spans[len(spans[0]) == width].add(sign)
+                signs.append(member.sign)
+            half = 0 if sign in spans[0] else 1
+            if sign in spans[half]:
+                halves[half].append(_term(member, spans[half].coordinates(sign)))
+            else:
+                left.append((member, sign))
+        yield signs, halves[0], halves[1]
+        waiting = left

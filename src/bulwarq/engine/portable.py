@@ -11,14 +11,16 @@ from torch import Tensor
 
 from bulwarq.circuits import GATES, Circuit, Operation, Slot
 from bulwarq.circuits.gates import matrix_of
+from bulwarq.tensors import unit_rows
 
 
 def states(circuit: Circuit, angles: Tensor, start: Tensor | None) -> Tensor:
     """Return the final amplitudes, [B, 2^n], from angles [B, slots] and start amplitudes or |0>."""
     if start is None:
-        start = angles.new_zeros(len(angles), 2**circuit.n_qubits, dtype=angles.dtype.to_complex())
-        start[:, 0] = 1
-    state = start
+        state = angles.new_zeros(len(angles), 2**circuit.n_qubits, dtype=angles.dtype.to_complex())
+        state[:, 0] = 1
+    else:
+        state = unit_rows(start).to(angles.dtype.to_complex())
     for operation in circuit.operations:
         state = apply(gate_matrix(operation, angles), state, operation.qubits)
     return state

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from math import pi, remainder
 
-from bulwarq.engine.gf2 import parity
-from bulwarq.engine.lowering import NO_SLOT, Angle, Readout, Rotation, commute
+from bulwarq.engine.lowering import NO_SLOT, Angle, Rotation, commute
 
 Layer = list[Rotation]  # all phases, or all turns under one control
 
@@ -18,26 +17,6 @@ def schedule(rotations: Sequence[Rotation]) -> list[Layer]:
     for rotation in rotations:
         _place(rotation, layers)
     return layers
-
-
-def prune(layers: list[Layer], readouts: Sequence[Readout], *, from_zero: bool) -> list[Layer]:
-    """Drop the opening and closing rotations that cannot change any readout."""
-    if from_zero and layers and not layers[0][0].flip:
-        layers = layers[1:]
-    later = [Rotation(Angle(NO_SLOT, 0, 0), readout.sign, readout.flip) for readout in readouts]
-    kept: list[Layer] = []
-    while layers and len(kept) < 2:
-        *layers, last = layers
-        if live := [r for r in last if not all(_passes(r, other) for other in later)]:
-            kept.insert(0, live)
-            later += live
-    return layers + kept
-
-
-def _passes(rotation: Rotation, other: Rotation) -> bool:
-    if rotation.control or other.control:
-        return commute(rotation, other)
-    return parity(rotation.flip & other.sign) == parity(other.flip & rotation.sign)
 
 
 def _kind(rotation: Rotation) -> tuple[bool, int, int]:

@@ -1,21 +1,23 @@
-"""The arithmetic of the kernel: each kind of sweep over a tile, and its adjoint.
+"""The arithmetic of the kernel: each kind of sweep over a block, and its adjoint.
 
-Amplitude i of a tile has its real lanes in row 2i and its imaginary lanes in row 2i + 1. `trig` holds
+Amplitude i of a state has its real lanes in row 2i and its imaginary lanes in row 2i + 1. `trig` holds
 each term's cosine and sine in the same way, and `results` one row a term: a gradient or an expectation.
 The adjoint is the gradient of the loss by the state, so a rotation exp(angle * J) has the gradient
 adjoint . J state, wherever in its sweep that is taken.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
 
+from bulwarq.engine.compiling import compiled, inlined
 from bulwarq.engine.lanes import (
+    VECTOR_BYTES,
     copysign,
     corners,
     dot,
+    lane_count,
     load,
     lowest_bit,
     maximum,
@@ -27,14 +29,26 @@ from bulwarq.engine.lanes import (
     splat,
     store,
 )
+from bulwarq.engine.shuffles import transpose
 
-# Nothing here allocates, so Numba's reference counting is switched off.
-compiled = njit(nogil=True, _nrt=False, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-inlined = njit(
-    _nrt=False, error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True
-)
+_TAYLOR = np.array([(-1) ** (power // 2) / math.factorial(power) for power in range(22)])
 
-_TAYLOR = np.array([(-1) ** (power // 2) / math.factorial(power) for power in range(24)])
+
+class Half(NamedTuple):
+    """One of the two sets of address bits into which a diagonal sweep splits a block."""
+
+    first: int  # term
+    last: int
+    codes: Any  # of all terms
+    size: int
+    addresses: Any
+    table: Any
+    sums: Any
+
+
+@inlined
+def _single(rows: Any) -> bool:
+    return 4 * lane_count(rows) == VECTOR_BYTES
 
 
 @inlined
@@ -49,30 +63,27 @@ def _product(left: Any, right: Any) -> Any:
     return member(left, 0) * right + member(left, 1) * quarter(right, 0)
 
 
-@compiled
-def cos_and_sin(trig: Any, n_terms: int) -> None:
-    """Replace the angle in each term's first row by its cosine, and put its sine in the second."""
-    single = trig.itemsize == 4
-    pi_rest = math.pi - np.float32(math.pi) if single else math.sin(math.pi)
-    for term in range(n_terms):
-        angle = load(trig, 2 * term)
-        half_turns = rint(angle * (1 / math.pi))
-        # The clamp matters only where the angle is so large that no digit of the remainder is left.
-        rest = maximum(minimum(angle - half_turns * math.pi - half_turns * pi_rest, 1.6), -1.6)
-        square = rest * rest
-        cos = sin = splat(trig, 0.0)
-        for power in range(12 if single else 22, -1, -2):
-            cos, sin = cos * square + _TAYLOR[power], sin * square + _TAYLOR[power + 1]
-        odd = half_turns - 2 * rint(0.5 * half_turns)
-        sign = 1 - 2 * odd * odd
-        store(trig, 2 * term, sign * cos)
-        store(trig, 2 * term + 1, sign * sin * rest)
+@inlined
+def cos_and_sin(trig: Any, term: int, angle: Any) -> None:
+    """Store the cosine and sine of a term's angle."""
+    pi_rest = math.pi - np.float32(math.pi) if _single(trig) else math.sin(math.pi)
+    half_turns = rint(angle * (1 / math.pi))
+    # The clamp matters only where the angle is so large that no digit of the remainder is left.
+    rest = maximum(minimum(angle - half_turns * math.pi - half_turns * pi_rest, 1.6), -1.6)
+    square, top = rest * rest, 12 if _single(trig) else 20
+    cos, sin = splat(trig, _TAYLOR[top]), splat(trig, _TAYLOR[top + 1])
+    for power in range(top - 2, -1, -2):
+        cos, sin = cos * square + _TAYLOR[power], sin * square + _TAYLOR[power + 1]
+    odd = half_turns - 2 * rint(0.5 * half_turns)
+    sign = 1 - 2 * odd * odd
+    store(trig, 2 * term, sign * cos)
+    store(trig, 2 * term + 1, sign * sin * rest)
 
 
 @inlined
 def _cos_and_tan(trig: Any, term: int, direction: float) -> Any:
     cos = load(trig, 2 * term)
-    cos = cos + copysign(1e-9 if trig.itemsize == 4 else 1e-30, cos)
+    cos = cos + copysign(1e-9 if _single(trig) else 1e-30, cos)
     return cos, direction * load(trig, 2 * term + 1) / cos
 
 
@@ -99,10 +110,10 @@ def _turned(cube: Any, count: int, factors: Any) -> Any:
 
 
 @compiled
-def turn(state: Any, trig: Any, sweep: Any, edges: Any, basis: Any) -> None:
+def turn(state: Any, trig: Any, sweep: Any, origin: int, edges: Any, basis: Any) -> None:
     """Apply the turns along `edges`. They are real, so real and imaginary rows go separately."""
     factors = _turn_factors(trig, sweep.first, len(edges), 1.0)
-    base = 2 * sweep.base
+    base = 2 * (sweep.base ^ origin)
     for step in range(1, (1 << sweep.width) + 1):
         for part in range(2):
             rows = corners(base + part, edges)
@@ -111,11 +122,13 @@ def turn(state: Any, trig: Any, sweep: Any, edges: Any, basis: Any) -> None:
 
 
 @compiled
-def unturn(state: Any, adjoint: Any, trig: Any, results: Any, sweep: Any, edges: Any, basis: Any) -> None:
+def unturn(
+    state: Any, adjoint: Any, trig: Any, results: Any, sweep: Any, origin: int, edges: Any, basis: Any
+) -> None:
     """Undo `turn` on the state and its adjoint, and record each turn's gradient."""
     factors = _turn_factors(trig, sweep.first, len(edges), -1.0)
     sum_0 = sum_1 = sum_2 = splat(trig, 0.0)
-    base = 2 * sweep.base
+    base = 2 * (sweep.base ^ origin)
     for step in range(1, (1 << sweep.width) + 1):
         for part in range(2):
             rows = corners(base + part, edges)
@@ -133,21 +146,29 @@ def unturn(state: Any, adjoint: Any, trig: Any, results: Any, sweep: Any, edges:
         store(results, sweep.first + 2, sum_2)
 
 
+@compiled
+def trade_lanes(state: Any, sweep: Any, origin: int, masks: Any) -> None:
+    """Transpose each cube of rows, so that the lane bits and the sweep's edges change places."""
+    base, edges = 2 * origin, (2 * masks[0], 2 * masks[1], 2 * masks[2], 2 * masks[3])
+    for step in range(1, (1 << sweep.width) + 1):
+        for part in range(2):
+            transpose(state, base + part, edges)
+        base ^= 2 * masks[sweep.height + lowest_bit(step)]
+
+
 @inlined
 def _sign(bits: int) -> float:
     return -1.0 if odd_parity(bits) else 1.0
 
 
 @compiled
-def fill_phases(
-    table: Any, size: int, trig: Any, terms: Any, first: int, last: int, direction: float
-) -> None:
+def fill_phases(half: Half, trig: Any, direction: float) -> None:
     """Set each entry to the product of the terms' phases there. The table doubles as codes grow."""
+    table, filled = half.table, 1
     store(table, 0, 1.0)
     store(table, 1, 0.0)
-    filled = 1
-    for term in range(first, last):
-        cos, sin, code = load(trig, 2 * term), direction * load(trig, 2 * term + 1), terms[term].code
+    for term in range(half.first, half.last):
+        cos, sin, code = load(trig, 2 * term), direction * load(trig, 2 * term + 1), half.codes[term]
         if code == filled:
             for entry in range(filled):
                 value = load(table, at(entry))
@@ -159,46 +180,46 @@ def fill_phases(
             for entry in range(filled):
                 value = load(table, at(entry))
                 store(table, at(entry), cos * value - _sign(code & entry) * sin * quarter(value, 0))
-    for entry in range(filled, size):
+    for entry in range(filled, half.size):
         store(table, at(entry), load(table, at(entry - filled)))
 
 
 @compiled
-def fill_weights(table: Any, size: int, weights: Any, terms: Any, first: int, last: int) -> None:
-    """Set each row to the sum of the terms' weights, with their signs there."""
-    for entry in range(size):
-        total = splat(table, 0.0)
-        for term in range(first, last):
-            total = total + _sign(terms[term].code & entry) * load(weights, term)
-        store(table, entry, total)
+def fill_weights(half: Half, weights: Any) -> None:
+    """Set each row of the table to the sum of the terms' weights, with their signs there."""
+    for entry in range(half.size):
+        total = splat(weights, 0.0)
+        for term in range(half.first, half.last):
+            total = total + _sign(half.codes[term] & entry) * load(weights, term)
+        store(half.table, entry, total)
 
 
 @compiled
-def signed_sums(table: Any, size: int, results: Any, terms: Any, first: int, last: int) -> None:
-    """The transpose of `fill_weights`: give each term the sum of the rows, with its signs."""
-    for term in range(first, last):
-        total = splat(table, 0.0)
-        for entry in range(size):
-            total = total + _sign(terms[term].code & entry) * load(table, entry)
+def signed_sums(half: Half, results: Any) -> None:
+    """The transpose of `fill_weights`: give each term the total of the sums, with its signs."""
+    for term in range(half.first, half.last):
+        total = splat(results, 0.0)
+        for entry in range(half.size):
+            total = total + _sign(half.codes[term] & entry) * load(half.sums, entry)
         store(results, term, total)
 
 
 @compiled
-def phase(state: Any, inner: Any, outer: Any) -> None:
+def phase(state: Any, inner: Half, outer: Half) -> None:
     """Multiply each amplitude by its entries in the inner and the outer table."""
-    for high in range(len(outer.addresses)):
+    for high in range(outer.size):
         base, common = outer.addresses[high], load(outer.table, at(high))
-        for low in range(len(inner.addresses)):
+        for low in range(inner.size):
             rows = at(base ^ inner.addresses[low])
             store(state, rows, _product(_product(common, load(inner.table, at(low))), load(state, rows)))
 
 
 @compiled
-def unphase(state: Any, adjoint: Any, inner: Any, outer: Any) -> None:
+def unphase(state: Any, adjoint: Any, inner: Half, outer: Half) -> None:
     """Apply `phase` to the state and its adjoint, and sum the gradients of a phase on each amplitude."""
-    for high in range(len(outer.addresses)):
+    for high in range(outer.size):
         base, common, total = outer.addresses[high], load(outer.table, at(high)), splat(state, 0.0)
-        for low in range(len(inner.addresses)):
+        for low in range(inner.size):
             rows = at(base ^ inner.addresses[low])
             ket, bra, factor = (
                 load(state, rows),
@@ -220,11 +241,11 @@ def _partner(state: Any, address: int, sweep: Any) -> Any:
 
 
 @compiled
-def read(state: Any, sweep: Any, inner: Any, outer: Any) -> None:
+def read(state: Any, sweep: Any, inner: Half, outer: Half) -> None:
     """Sum each amplitude's overlap with its partner, by inner and by outer entry."""
-    for high in range(len(outer.addresses)):
+    for high in range(outer.size):
         base, total = outer.addresses[high], splat(state, 0.0)
-        for low in range(len(inner.addresses)):
+        for low in range(inner.size):
             address = base ^ inner.addresses[low]
             overlap = dot(load(state, at(address)), _partner(state, address, sweep))
             total = total + overlap
@@ -233,11 +254,11 @@ def read(state: Any, sweep: Any, inner: Any, outer: Any) -> None:
 
 
 @compiled
-def unread(state: Any, adjoint: Any, sweep: Any, inner: Any, outer: Any) -> None:
+def unread(state: Any, adjoint: Any, sweep: Any, inner: Half, outer: Half) -> None:
     """Add the weighted sum of the sweep's observables, applied to the state, to the adjoint."""
-    for high in range(len(outer.addresses)):
+    for high in range(outer.size):
         base, common = outer.addresses[high], load(outer.table, high)
-        for low in range(len(inner.addresses)):
+        for low in range(inner.size):
             address = base ^ inner.addresses[low]
             weight = common + load(inner.table, low)
             store(adjoint, at(address), load(adjoint, at(address)) + weight * _partner(state, address, sweep))

@@ -1,30 +1,23 @@
-"""Running the kernel on as many threads as torch is set to use.
+"""Running a kernel on as many threads as torch is set to use.
 
 Numba's own threading layers are not used: one aborts in a forked child, another when two callers enter.
 """
 
 import multiprocessing
 import os
-import sys
-import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
-from numba.core import event
 
-from bulwarq.engine.kernel import Job, run_stage, workspace_size
-from bulwarq.engine.lanes import VECTOR_BYTES
 from bulwarq.engine.openmp import PARALLEL
-from bulwarq.engine.plan import Stage
 
 _WORTH_A_THREAD = 10_000  # rows swept
 
 _IMPORTED_BY = os.getpid()
-_local = threading.local()
 
 
 class _Stalls:
@@ -56,58 +49,27 @@ class _Stalls:
 _stalls = _Stalls()
 
 
-def run(stage: Stage, job: Job, *, forward: bool, reverse: bool) -> None:
-    """Run every tile of `job`."""
-    tiles = count_tiles(len(job.angles) << len(stage.outside), job.angles.itemsize)
-    effort = tiles * (len(stage.sweeps) + 4) * ((2 << len(stage.inside)) + 64) * (forward + 2 * reverse)
-    n_threads = max(1, min(torch.get_num_threads(), tiles, effort // _WORTH_A_THREAD))
-    if n_threads > 1 and _stalls.advises_one_thread(effort):
-        n_threads = 1
-    tickets = np.zeros(2, np.int64)
-    arguments = stage, job, forward, reverse, tickets, *_workspace(stage, n_threads, job.angles.dtype)
+def count_threads(n_items: int, effort: int) -> int:
+    """Return how many threads pay off for `n_items` that sweep `effort` rows in all."""
+    n_threads = max(1, min(torch.get_num_threads(), n_items, effort // _WORTH_A_THREAD))
+    return 1 if n_threads > 1 and _stalls.advises_one_thread(effort) else n_threads
+
+
+def launch(kernel: Callable[..., None], arguments: tuple[Any, ...], n_threads: int, effort: int) -> None:
+    """Call `kernel(*arguments, n_threads, parallel)` so that its threads, which take tickets, all run."""
     if n_threads == 1:
-        run_stage(*arguments, 0)
+        kernel(*arguments, 1, 0)
     elif PARALLEL and os.getpid() == _IMPORTED_BY and multiprocessing.parent_process() is None:
         _guard_forks()
         began = time.monotonic()
-        run_stage(*arguments, PARALLEL)
+        kernel(*arguments, n_threads, PARALLEL)
         _stalls.note(effort, time.monotonic() - began)
     else:  # OpenMP threads are not to be had, or may have been lost in a fork
         with ThreadPoolExecutor(n_threads) as pool:
-            list(pool.map(lambda _: run_stage(*arguments, 0), range(n_threads)))
-
-
-def count_tiles(n_lanes: int, itemsize: int) -> int:
-    """Return the number of tiles that hold `n_lanes` lanes."""
-    return -(-n_lanes * itemsize // VECTOR_BYTES)
-
-
-def _workspace(stage: Stage, n_threads: int, dtype: Any) -> tuple[Any, Any]:
-    """Return a row of working memory for each thread. It is kept, since fresh pages are slow to touch."""
-    n_vectors, n_integers = workspace_size(stage)
-    size = n_threads * n_vectors * VECTOR_BYTES
-    if len(getattr(_local, "memory", ())) < size:
-        _local.memory = torch.empty(size, dtype=torch.uint8, device="cpu").numpy()  # aligned to cache lines
-    return _local.memory[:size].view(dtype).reshape(n_threads, -1), np.empty(
-        (n_threads, n_integers), np.int64
-    )
+            list(pool.map(lambda _: kernel(*arguments, 1, 0), range(n_threads)))
 
 
 @cache
 def _guard_forks() -> None:
     """Once OpenMP threads exist, a forked child that asked for them would wait for ever, even in torch."""
     os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
-
-
-class _Announcer(event.Listener):  # type: ignore[misc]
-    """Explains the pause when the kernel is not in Numba's cache."""
-
-    def on_start(self, compilation: Any) -> None:
-        if compilation.data["dispatcher"] is run_stage:
-            print("Bulwarq is compiling its engine for this machine. This happens once.", file=sys.stderr)
-
-    def on_end(self, compilation: Any) -> None:
-        pass
-
-
-event.register("numba:compile", _Announcer())

@@ -10,12 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bulwarq.backends import Simulator
-from bulwarq.backends.base import check_inputs
 from bulwarq.circuits import Circuit, z_on_each
 from bulwarq.errors import InputError, UnsupportedError
 from bulwarq.extras import needs_extra
 from bulwarq.models.quantum import QuantumClassifier
-from bulwarq.tensors import ArrayLike, as_tensor
+from bulwarq.tensors import ArrayLike, as_tensor, unit_rows
 
 Exportable = QuantumClassifier | Circuit
 
@@ -141,7 +140,7 @@ def _bound(model: Exportable, x: ArrayLike | None) -> tuple[Tensor, Tensor | Non
     if isinstance(model, Circuit):
         return rows, None
     angles, start = _precise(model, rows)
-    return (angles, start) if x is None else check_inputs(model.circuit, angles, start)
+    return angles, start if x is None or start is None else unit_rows(start)
 
 
 @torch.no_grad()
