@@ -16,7 +16,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from bulwarq.circuits import Circuit, Slot
 from bulwarq.circuits.gates import matrix_of
@@ -90,11 +89,11 @@ def expectations(
             return _Compiled.apply(plan, phases, state, picks)  # type: ignore[no-any-return, no-untyped-call]
         return _evolve(plan, picks, phases, state)
 
-    run = (
-        partial(checkpoint, evolve, use_reentrant=False)
-        if len(angles) * size * n_kept > _GRAPH_VALUES
-        else evolve
-    )
+    run = evolve
+    if len(angles) * size * n_kept > _GRAPH_VALUES:
+        from torch.utils.checkpoint import checkpoint  # in older torch it loads SymPy
+
+        run = partial(checkpoint, evolve, use_reentrant=False)
     chunks = (slice(first, first + chunk) for first in range(0, len(angles), chunk))
     parts = [run(angles[rows], None if start is None else start[rows]) for rows in chunks]
     return torch.cat(parts) if parts else angles.sum(1, keepdim=True).expand(0, len(picks))

@@ -18,7 +18,7 @@ from bulwarq.models.quantum import QuantumClassifier
 from bulwarq.models.running import backends_of
 from bulwarq.models.split import SplitModel
 from bulwarq.serve.batching import Rows
-from bulwarq.tensors import ArrayLike
+from bulwarq.tensors import ArrayLike, unit_rows
 
 _log = logging.getLogger("bulwarq.serve")
 
@@ -36,7 +36,9 @@ class _Idle(Simulator):
     def expectations(
         self, circuit: Circuit, angles: ArrayLike, observables: Sequence[str], **options: Any
     ) -> Tensor:
-        checked, _ = check_inputs(circuit, angles, **options)
+        checked, start = check_inputs(circuit, angles, **options)
+        if start is not None:
+            unit_rows(start)
         return checked.new_zeros(len(checked), len(observables))
 
 
