@@ -1,5 +1,6 @@
 """Building a model from a description and tensors that nobody has vouched for."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -50,10 +51,10 @@ class _Allowance(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is torch.eye:  # on the meta device it would load torch's compiler, which takes seconds
+        if func is torch.eye:
             self.left -= args[0] * args[-1]
-        elif func in _FACTORIES:
-            self.left -= func(*args, **kwargs | {"device": "meta"}).numel()
+        elif func in _FACTORIES:  # the meta device could count for us, but it loads torch's compiler
+            self.left -= math.prod(args[0] if isinstance(args[0], Sequence) else args)
         if self.left < 0:
             raise ValueError("It describes a far larger model than it holds.")
         return func(*args, **kwargs)
