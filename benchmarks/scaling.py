@@ -12,6 +12,16 @@ from benchmarks.peers import ours
 from benchmarks.race import case_of
 from benchmarks.timing import mean_seconds, median_seconds
 
+SIZES = (
+    (8, 32, 20),
+    (8, 32, 256),
+    (8, 32, 10_000),
+    (5, 4, 10_000),
+    (13, 3, 256),
+    (17, 3, 64),
+    (20, 2, 20),
+    (22, 2, 4),
+)
 MEMORY = """
 import sys, torch, bulwarq as bq
 def peak(): return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
@@ -39,22 +49,31 @@ def call_for(n_qubits, n_layers, n_rows):
     return ours.prepare(case, *case.inputs())
 
 
+def bare_call_for(n_qubits, n_layers, n_rows):
+    """The same without the sum over the observables, which torch spreads over its threads."""
+    circuit, simulator = bq.circuits.strongly_entangling(n_qubits, n_layers), bq.Simulator()
+    angles, ones = torch.rand(n_rows, circuit.n_slots, requires_grad=True), torch.ones(n_rows, 4)
+    observables = bq.circuits.z_on_each(n_qubits)[:4]
+    return lambda: torch.autograd.grad(simulator.expectations(circuit, angles, observables), angles, ones)
+
+
 def in_a_new_process(script, *arguments, **environment):
     command = [sys.executable, "-c", script, *map(str, arguments)]
     return float(subprocess.check_output(command, env=os.environ | environment))
 
 
 def main():
-    print("Qubits, layers, rows: two threads against one; the cost of one busy process beside two")
-    for size in (8, 32, 20), (8, 32, 256), (8, 32, 10_000), (5, 4, 10_000), (13, 3, 256), (20, 2, 4):
-        call, seconds = call_for(*size), []
-        for n_threads in 1, 2:
+    print("Qubits, layers, rows: two threads against one; the cost of one busy process beside two;")
+    print("and that cost when the call holds no operation of torch's own")
+    for size in SIZES:
+        call, bare, quiet = call_for(*size), bare_call_for(*size), []
+        for n_threads, each in (1, call), (2, call), (2, bare):
             torch.set_num_threads(n_threads)
-            seconds.append(mean_seconds(call, 2))
+            quiet.append(mean_seconds(each, 2))
         with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
-            seconds.append(mean_seconds(call, 2))
+            costs = mean_seconds(call, 2) / quiet[1], mean_seconds(bare, 2) / quiet[2]
             busy.kill()
-        print(f"  {size!s:16}{seconds[0] / seconds[1]:6.2f}x{seconds[2] / seconds[1]:6.2f}x")
+        print(f"  {size!s:16}", *(f"{ratio:6.2f}x" for ratio in (quiet[0] / quiet[1], *costs)))
     few, many = (median_seconds(call_for(8, 32, n_rows)) for n_rows in (2_000, 20_000))
     print(f"Ten times the rows: {many / few:.1f}x the time")
     for size in (20, 1), (20, 2), (20, 9), (23, 3):

@@ -39,10 +39,10 @@ def expected():
 def test_results_do_not_depend_on_threads(expected, runtime, monkeypatch):
     monkeypatch.setattr(workers, "PARALLEL", runtime)
     assert_identical(map(simulate, range(8)), expected)
-    wide = bq.circuits.strongly_entangling(18, 1)
-    on_two = simulate(0, wide, 1)
+    wide = [(bq.circuits.strongly_entangling(n, 1), n_rows) for n, n_rows in [(14, 5), (18, 1), (20, 2)]]
+    on_two = [simulate(0, *case) for case in wide]
     torch.set_num_threads(1)
-    assert_identical(on_two, simulate(0, wide, 1))
+    assert_identical(on_two, [simulate(0, *case) for case in wide])
 
 
 def test_several_threads_call_at_once(expected):

@@ -53,10 +53,10 @@ def test_each_gate_has_pennylanes_matrix_and_global_phase(gate, simulator):
 def test_every_layout_matches_the_portable_engine(seed, monkeypatch):
     rng = np.random.default_rng(seed)
     n_qubits, n_rows = int(rng.integers(9, 12) if seed % 4 else rng.integers(1, 9)), rng.choice([1, 3, 21])
-    monkeypatch.setattr(fast, "_ALWAYS_SPREAD", 9)
+    monkeypatch.setattr(fast, "_DEEP_KEPT_BYTES", 0)
     monkeypatch.setattr(fast, "_KEPT_BYTES", rng.choice([0, 2**30]))
     monkeypatch.setattr(staging, "BLOCK_BITS", int(rng.integers(5, 9)))
-    monkeypatch.setattr(dealing, "_SHARED_BITS", rng.choice([9, 18]))
+    monkeypatch.setattr(dealing, "LARGE_BITS", rng.choice([9, 20]))
     dtype, tolerance = [(torch.float64, 1e-11), (torch.float32, 1e-4)][rng.integers(2)]
     circuit, observables = random_circuit(n_qubits, 100 + seed, 2), random_observables(n_qubits, seed, 7)
     angles, state = random_angles(circuit, n_rows, seed, dtype), random_state(n_rows, n_qubits)
@@ -75,7 +75,7 @@ def test_every_layout_matches_the_portable_engine(seed, monkeypatch):
     assert_close(results(FAST), results(PORTABLE), atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("n_qubits", [3, 13, 18])
+@pytest.mark.parametrize("n_qubits", [3, 13, 20])
 @pytest.mark.parametrize("scale", [1e-30, 7.0, 1e30])
 def test_the_size_of_start_amplitudes_does_not_matter(n_qubits, scale):
     circuit = bq.circuits.strongly_entangling(n_qubits, 1)

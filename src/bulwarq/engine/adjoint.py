@@ -116,10 +116,10 @@ def graphed_gradients(
 
 def _addresses(plan: Plan, like: Tensor) -> Tensor:
     """Return where the plan leaves the amplitude of each logical basis state."""
-    frame, moved = plan.task.frame, plan.layout.flip
-    addresses = torch.tensor([moved(frame.origin())], device=like.device)
+    frame, layout = plan.task.frame, plan.layout
+    addresses = torch.tensor([layout.stored(layout.flip(frame.origin()))], device=like.device)
     for flip in reversed(frame.flips):
-        addresses = torch.cat([addresses, addresses ^ moved(flip)])
+        addresses = torch.cat([addresses, addresses ^ layout.stored(layout.flip(flip))])
     return addresses
 
 

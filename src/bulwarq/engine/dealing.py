@@ -1,6 +1,10 @@
 """Dealing a job's tiles out to the threads, or the parts of each state if it is large."""
 
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
 import numpy as np
+import torch
 
 from bulwarq.engine.kernel import BAD_NORM, FIRST_STAGE, NORM, Job, run_steps
 from bulwarq.engine.lanes import VECTOR_BYTES
@@ -9,8 +13,9 @@ from bulwarq.engine.workers import count_threads, launch
 from bulwarq.engine.workspace import borrow, lay_out
 
 _WORTH_A_TICKET = 4_000  # rows swept
-_SHARED_BITS = 18  # from here on, a state for each thread would overflow the cache that they have in common
-_PARTS = 64  # of a shared state. It does not depend on the threads, so neither do the sums.
+LARGE_BITS = 20  # from here on, threads may share a state
+_PRIVATE_BYTES = 2**28  # and do, if a real state each would take more than this
+_PARTS = 64  # of a large state. It does not depend on the threads, so neither do the sums.
 
 
 def count_tiles(plan: Plan, n_rows: int, itemsize: int) -> int:
@@ -25,28 +30,48 @@ def run(plan: Plan, job: Job) -> bool:
     first = turn_around if reverse and len(job.kept) else NORM
     last = 2 * turn_around if reverse else turn_around + 1
     effort = plan.effort * ((first == NORM) + 2 * reverse)
-    if plan.tables.lane_bits and plan.task.n_bits >= _SHARED_BITS - 2 * (n_rows == 1):
-        return _run_shared(plan, job, range(first, last), effort // (last - first))
+    if plan.tables.lane_bits and plan.task.n_bits >= LARGE_BITS - 2 * (n_rows == 1):
+        return _run_large(plan, job, range(first, last), effort)
     n_tiles = count_tiles(plan, n_rows, itemsize)
-    n_threads = count_threads(n_tiles, n_tiles * effort)
+    kind = hash((plan, n_tiles, effort, itemsize, len(job.kept)))
+    n_threads = count_threads(n_tiles, n_tiles * effort, kind)
     size, places = lay_out(plan, itemsize, n_threads, 1)
     share, places = (first, last, 1, n_tiles, 1 + _WORTH_A_TICKET // effort), places.copy()
     arguments = plan.arguments, tuple(job), share, borrow(size, job.angles.dtype), places
-    launch(run_steps, arguments, n_threads, n_tiles * effort)
+    launch(run_steps, arguments, n_threads, kind)
     return not places[-1, BAD_NORM]
 
 
-def _run_shared(plan: Plan, job: Job, steps: range, effort: int) -> bool:
-    """Take one sample at a time, with all threads in each step."""
-    n_threads = count_threads(_PARTS, effort)
-    size, blank = lay_out(plan, job.angles.itemsize, n_threads, _PARTS)
-    memory = borrow(size, job.angles.dtype)
-    for row in range(len(job.angles)):
+def _run_large(plan: Plan, job: Job, steps: range, effort: int) -> bool:
+    """Give each thread samples of its own if there are enough: passing a state between cores is slow."""
+    rows, n_threads, itemsize = range(len(job.angles)), torch.get_num_threads(), job.angles.itemsize
+    apart = n_threads <= len(rows) and n_threads * itemsize << plan.task.n_bits <= _PRIVATE_BYTES
+    n_teams = n_threads if apart else 1
+    size, places = lay_out(plan, itemsize, n_threads // n_teams, _PARTS)
+    memory = borrow(n_teams * size, job.angles.dtype)
+
+    def run_team(team: int) -> bool:
+        own = memory[team * size // itemsize :]
+        return _run_in_parts(plan, job, steps, effort, rows[team::n_teams], own, places)
+
+    if n_teams == 1:
+        return run_team(0)
+    with ThreadPoolExecutor(n_teams) as pool:
+        return all(list(pool.map(run_team, range(n_teams))))
+
+
+def _run_in_parts(
+    plan: Plan, job: Job, steps: range, effort: int, rows: range, memory: Any, blank: Any
+) -> bool:
+    """Take one sample at a time, with as many threads in each step as `blank` has places for."""
+    for row in rows:
         sums = np.zeros((_PARTS, job.sums.shape[1]), job.sums.dtype)
         sample = tuple(Job(*(matrix[row : row + 1] for matrix in job))._replace(sums=sums))
         for step in steps:
             share, places = (step, step + 1, _PARTS, _PARTS, 1), blank.copy()
-            launch(run_steps, (plan.arguments, sample, share, memory, places), n_threads, effort)
+            kind = hash((plan, step, steps, len(job.kept)))
+            n_threads = count_threads(min(len(places) - 1, _PARTS), effort // len(steps), kind)
+            launch(run_steps, (plan.arguments, sample, share, memory, places), n_threads, kind)
             if places[-1, BAD_NORM]:
                 return False
         job.sums[row : row + 1] = sums.sum(0, np.float64)

@@ -78,7 +78,7 @@ def _run(plan: Sparse, picks: list[int], *tensors: Tensor) -> None:
         _tape_rows(plan, reverse=len(cotangents) > 0),
     )
     effort = n_tiles * len(plan.links) * plan.size * (3 if len(cotangents) else 1)
-    n_threads = count_threads(min(n_tiles, _TAPE_BYTES // (tape * VECTOR_BYTES)), effort)
+    n_threads = count_threads(min(n_tiles, _TAPE_BYTES // (tape * VECTOR_BYTES)), effort, kind=effort)
     size = (tape + phases.shape[1] + len(picks) + 128) * VECTOR_BYTES
     memory = borrow(n_threads * size, phases.dtype)[: n_threads * size // phases.itemsize].reshape(
         n_threads, -1

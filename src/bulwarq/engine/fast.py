@@ -8,36 +8,43 @@ import torch
 from torch import Tensor
 
 from bulwarq.engine.adjoint import Pair, Runner
-from bulwarq.engine.dealing import count_tiles, run
+from bulwarq.engine.dealing import LARGE_BITS, count_tiles, run
 from bulwarq.engine.kernel import Job
 from bulwarq.engine.lanes import VECTOR_BYTES
 from bulwarq.engine.plan import Plan
 from bulwarq.tensors import unit_rows
 
-_NEVER_SPREAD = 8  # bits up to which a lane is a sample, however small the batch
-_ALWAYS_SPREAD = 13  # and from which it never is
-_KEPT_BYTES = 2**24  # final states larger than this and than the angles are computed again, not kept
+# What spreading a sample over the lanes costs, against a full tile with a sample a lane. Smaller states
+# cannot be spread, and larger ones always are.
+_SPREAD_COST = {9: 2.0, 10: 1.5, 11: 1.35, 12: 1.25}
+_KEPT_BYTES = 2**24  # final states larger than this and than the angles are computed again, not kept,
+_DEEP, _DEEP_KEPT_BYTES = 48, 2**28  # or larger than this, if they take so many sweeps
 
 
 def _lane_bits(n_bits: int, angles: Tensor) -> int:
     """Return how many of a sample's address bits go across the lanes: all that fit, or none."""
-    width = VECTOR_BYTES // angles.element_size()
-    if n_bits <= _NEVER_SPREAD or (n_bits < _ALWAYS_SPREAD and 2 * angles.shape[0] >= width):
+    if n_bits < min(_SPREAD_COST):
         return 0
-    return width.bit_length() - 1
+    n_rows, width = angles.shape[0], VECTOR_BYTES // angles.element_size()
+    padded = n_rows + -n_rows % (2 * width)  # for two threads; the true number must not change the rounding
+    return width.bit_length() - 1 if n_rows * _SPREAD_COST.get(n_bits, 0) <= padded else 0
+
+
+def _room_to_keep(plan: Plan, angles: Any) -> Any:
+    """Return a row a tile for the states that a reverse run starts from, or none if they are not worth it."""
+    n_vectors = 2 << plan.tables.row_bits
+    n_tiles, deep = count_tiles(plan, len(angles), angles.itemsize), plan.effort > _DEEP * n_vectors
+    limit = _DEEP_KEPT_BYTES if deep and plan.task.n_bits < LARGE_BITS else _KEPT_BYTES
+    if len(angles) > 1 and n_tiles * n_vectors * VECTOR_BYTES >= max(limit, angles.nbytes):
+        return _nothing(angles.dtype)
+    return np.empty((n_tiles, n_vectors * VECTOR_BYTES // angles.itemsize), angles.dtype)
 
 
 def _forward(plan: Plan, angles: Tensor, start: Tensor | None, keep: bool) -> Pair:
     matrix = _matrix(angles)
     n_rows, dtype, tables = len(matrix), matrix.dtype, plan.tables
-    kept = values = states = nothing = _nothing(dtype)
-    if keep:
-        shape = (
-            count_tiles(plan, n_rows, matrix.itemsize),
-            2 * VECTOR_BYTES // matrix.itemsize << tables.row_bits,
-        )
-        if n_rows == 1 or shape[0] * shape[1] * matrix.itemsize < max(_KEPT_BYTES, matrix.nbytes):
-            kept = np.empty(shape, dtype)
+    values = states = nothing = _nothing(dtype)
+    kept = _room_to_keep(plan, matrix) if keep else nothing
     if tables.n_observables:
         values = _new_sums(plan, (n_rows, tables.n_observables), dtype)
     else:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from functools import reduce
-from operator import xor
 
 
 def parity(bits: int) -> int:
@@ -56,7 +55,10 @@ class Span:
 
 def restrict(mask: int, basis: Sequence[int]) -> int:
     """Return the dot products of `mask` with each basis vector, as bits."""
-    return sum(parity(mask & vector) << place for place, vector in enumerate(basis))
+    bits = 0
+    for vector in reversed(basis):
+        bits += bits + ((mask & vector).bit_count() & 1)
+    return bits
 
 
 def solve(masks: Sequence[int], basis: Sequence[int]) -> tuple[list[int], list[int]]:
@@ -76,7 +78,11 @@ def solve(masks: Sequence[int], basis: Sequence[int]) -> tuple[list[int], list[i
 
 def combine(coordinates: int, basis: Sequence[int]) -> int:
     """Return the sum of the basis vectors that `coordinates` selects."""
-    return reduce(xor, (vector for place, vector in enumerate(basis) if coordinates >> place & 1), 0)
+    total = 0
+    while coordinates:
+        place = coordinates.bit_length() - 1
+        total, coordinates = total ^ basis[place], coordinates ^ 1 << place
+    return total
 
 
 def in_order(vectors: Iterable[int]) -> list[int]:

@@ -20,7 +20,8 @@ from bulwarq.engine.shuffles import signs, total
 from bulwarq.engine.sweeps import cos_and_sin
 
 NORM, ENTER, FIRST_STAGE = range(3)
-TICKET, SEAT, BAD_NORM = range(3)  # the counters that threads share
+TICKET = 8  # in a thread's row of `places`
+SEAT, BAD_NORM = range(2)  # in the last row
 _NORMS = 1e-20, 1e20  # squared norms that surely neither vanished nor overflowed
 
 
@@ -55,8 +56,7 @@ def _build(checksum: int) -> Any:
     ) -> None:
         """Run every item. The first three arguments are plain tuples, whose types Numba finds faster.
 
-        Row t of `places` has thread t's offsets into `memory`, then its own integers. The last row has
-        the counters.
+        Row t of `places` has thread t's offsets into `memory`, its tickets, and its own integers.
         """
         _ = checksum
         on_threads(parallel, n_threads, _work, (Tables(*tables), Job(*job), Share(*share), memory, places))
@@ -70,7 +70,8 @@ run_steps = _build(CHECKSUM)
 @compiled
 def _work(tables: Tables, job: Job, share: Share, memory: Any, places: Any) -> None:
     counters = pointer(places[-1], 0)
-    own = pointer(places[take_ticket(pointer(counters, SEAT))], 0)
+    seat = take_ticket(pointer(counters, SEAT))
+    own, n_seats = pointer(places[seat], 0), len(places) - 1
     tile = Tile(
         pointer(memory, own[0]),
         pointer(memory, own[1]),
@@ -80,15 +81,19 @@ def _work(tables: Tables, job: Job, share: Share, memory: Any, places: Any) -> N
         pointer(memory, own[5]),
         pointer(memory, own[6]),
         pointer(memory, own[7]),
-        pointer(own, 8),
+        pointer(own, TICKET + 8),  # a cache line further
     )
-    while True:
-        first = take_ticket(pointer(counters, TICKET)) * share.chunk
-        if first >= share.n_items:
-            return
-        for item in range(first, min(first + share.chunk, share.n_items)):
-            if not _run_item(tables, job, share, tile, item):
-                counters[BAD_NORM] = 1
+    # A thread starts with the same items in every call, which its cache may still hold, then helps out.
+    for turn in range(n_seats):
+        whose = (seat + turn) % n_seats
+        begin, end = _part_of(share.n_items, whose, n_seats)
+        while True:
+            first = begin + take_ticket(pointer(places[whose], TICKET)) * share.chunk
+            if first >= end:
+                break
+            for item in range(first, min(first + share.chunk, end)):
+                if not _run_item(tables, job, share, tile, item):
+                    counters[BAD_NORM] = 1
 
 
 @inlined

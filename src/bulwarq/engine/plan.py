@@ -4,7 +4,6 @@ A state is a column of rows, each one SIMD vector. With `lane_bits` 0 a lane is 
 one stage of one block. Otherwise one sample fills the lanes, as `staging.py` describes.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -78,7 +77,7 @@ class Plan:
 @lru_cache(maxsize=256)
 def make_plan(task: Task, lane_bits: int) -> Plan:
     """Plan `task` with 2^`lane_bits` of a sample's amplitudes in a row."""
-    writer, layout = _Writer(lane_bits), Layout(task.n_bits)
+    writer, layout = _Writer(lane_bits), Layout(task.n_bits, lane_bits)
     for stage in cut(task, lane_bits, layout):
         writer.write(stage)
     tables = Tables(
@@ -160,12 +159,15 @@ class _Writer:
     def _diagonal(self, group: Group) -> None:
         kind = READ if isinstance(group[0], Readout) else PHASE
         flip, odd = group[0].flip, parity(group[0].flip & group[0].sign)
-        basis = self._reach([flip])
-        width = (len(basis) + 1) // 2
-        for signs, inner, outer in _packed(group, basis, width):
-            duals, rest = solve(signs, basis)
-            vectors = duals + rest
-            self._sweep(kind, vectors[width:], vectors[:width], inner + outer, len(inner), flip, odd)
+        basis, waiting = self._reach([flip]), list(group)
+        while waiting:
+            inner, outer = _halves([member.sign for member in waiting], basis)
+            coded = [(restrict(m.sign, inner), restrict(m.sign, outer), m) for m in waiting]
+            # In the order of their codes, each term finds its table as small as it can be.
+            low = sorted(_term(member, code) for code, other, member in coded if not other)
+            high = sorted(_term(member, code) for other, code, member in coded if code and not other)
+            self._sweep(kind, outer, inner, low + high, len(low), flip, odd)
+            waiting = [member for code, other, member in coded if code and other]
 
 
 def _term(member: Rotation | Readout, code: int, wanted: int = 0) -> tuple[float, ...]:
@@ -173,22 +175,13 @@ def _term(member: Rotation | Readout, code: int, wanted: int = 0) -> tuple[float
     return code, column, member.sign, member.control, wanted, *linear
 
 
-def _packed(
-    members: Group, basis: list[int], width: int
-) -> Iterator[tuple[list[int], list[tuple[float, ...]], list[tuple[float, ...]]]]:
-    """Pack signs into sweeps that each need only two small tables. Yield independent signs, and the terms."""
-    waiting = [(member, restrict(member.sign, basis)) for member in members]
-    while waiting:
-        both, spans, signs, left = Span(), (Span(), Span()), [], []
-        halves: tuple[list[tuple[float, ...]], ...] = ([], [])
-        for member, sign in waiting:
-            if both.add(sign):
-                spans[len(spans[0]) == width].add(sign)
-                signs.append(member.sign)
-            half = 0 if sign in spans[0] else 1
-            if sign in spans[half]:
-                halves[half].append(_term(member, spans[half].coordinates(sign)))
-            else:
-                left.append((member, sign))
-        yield signs, halves[0], halves[1]
-        waiting = left
+def _halves(signs: list[int], basis: list[int]) -> tuple[list[int], list[int]]:
+    """Split the space in two, so that each of the first independent signs varies within one half only.
+
+    The inner half gets the short strides: a walk by long ones keeps hitting one cache set.
+    """
+    seen = Span()
+    independent = [sign for sign in signs if len(seen) < len(basis) and seen.add(restrict(sign, basis))]
+    duals, rest = solve(independent, basis)
+    vectors, width = sorted(duals + rest, key=lambda vector: vector & -vector), (len(basis) + 1) // 2
+    return sorted(vectors[:width], key=rest.__contains__), sorted(vectors[width:], key=rest.__contains__)

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from bulwarq.engine.gf2 import Span, combine, in_order, parity, solve, units
+from bulwarq.engine.gf2 import Span, combine, in_order, parity, restrict, solve, units
 from bulwarq.engine.reduction import Group, Task, moved
 
 BLOCK_BITS = 11  # a block and its adjoint take 512 KiB at most
@@ -25,11 +25,27 @@ class Stage(NamedTuple):
     outside: list[int]  # a basis of the blocks' origins
 
 
+def scattered(row: int) -> int:
+    """Return where a row is stored. Rows a large power of two apart would otherwise share a cache set.
+
+    The map is linear, and its own inverse.
+    """
+    high = row >> 9
+    return row ^ (high >> 6 ^ high >> 3 ^ high ^ high << 2 ^ high << 3 ^ high << 5) & 511
+
+
 class Layout:
     """Where a task's addresses lie now: a linear map, given by its effect on flips and on masks."""
 
-    def __init__(self, n_bits: int) -> None:
-        self.flips, self.masks = units(n_bits), units(n_bits)
+    def __init__(self, n_bits: int, lane_bits: int) -> None:
+        self.lane_bits = lane_bits
+        self.flips = [self.stored(unit) for unit in units(n_bits)]
+        self.masks = [restrict(unit, self.flips) for unit in units(n_bits)]
+
+    def stored(self, address: int) -> int:
+        """Map a place in the caller's matrix to its address in the kernel's memory, or back."""
+        row = address >> self.lane_bits
+        return address ^ (row ^ scattered(row)) << self.lane_bits if self.lane_bits else address
 
     def flip(self, vector: int) -> int:
         return combine(vector, self.flips)

@@ -2,10 +2,13 @@
 
 from typing import Any
 
-from bulwarq.engine.compiling import compiled
+from bulwarq.engine.compiling import compiled, inlined
 from bulwarq.engine.lanes import lane_count, load, pointer, splat, store
 from bulwarq.engine.shuffles import interleave, load_part, store_part, transpose
+from bulwarq.engine.staging import scattered
 from bulwarq.engine.sweeps import at
+
+_stored = inlined(scattered)
 
 
 @compiled
@@ -52,10 +55,10 @@ def spread(sample: Any, real: bool, state: Any, first: int, last: int, scale: fl
     """Fill amplitude rows `first` to `last` from one sample's real or interleaved numbers, times `scale`."""
     for row in range(first, last):
         if real:
-            store(state, 2 * row, scale * load(sample, row))
-            store(state, 2 * row + 1, 0.0)
+            store(state, 2 * _stored(row), scale * load(sample, row))
+            store(state, 2 * _stored(row) + 1, 0.0)
         else:
-            store(state, at(row), scale * interleave(load(sample, at(row)), True))
+            store(state, at(_stored(row)), scale * interleave(load(sample, at(row)), True))
 
 
 @compiled
@@ -63,9 +66,9 @@ def collect(sample: Any, real: bool, state: Any, first: int, last: int) -> None:
     """The reverse of `spread`."""
     for row in range(first, last):
         if real:
-            store(sample, row, load(state, 2 * row))
+            store(sample, row, load(state, 2 * _stored(row)))
         else:
-            store(sample, at(row), interleave(load(state, at(row)), False))
+            store(sample, at(row), interleave(load(state, at(_stored(row))), False))
 
 
 @compiled

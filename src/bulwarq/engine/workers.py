@@ -29,33 +29,36 @@ class _Stalls:
     SHORT, SLICE, CLOSE, PAUSE = 5e-3, 1e-3, 0.05, 0.5  # seconds
 
     def __init__(self) -> None:
-        self.quickest: dict[int, float] = {}  # by effort
+        self.quickest: dict[int, float] = {}  # by kind of run
         self.last = self.alone_until = 0.0
 
-    def note(self, effort: int, seconds: float) -> None:
+    def note(self, kind: int, seconds: float) -> None:
         if len(self.quickest) > 4096:
             self.quickest.clear()
-        quickest = self.quickest[effort] = min(seconds, self.quickest.get(effort, seconds))
+        quickest = self.quickest[kind] = min(seconds, self.quickest.get(kind, seconds))
         if seconds > 3 * quickest + self.SLICE:
             now = time.monotonic()
             if now - seconds < max(self.last, self.alone_until) + self.CLOSE:
                 self.alone_until = now + self.PAUSE
             self.last = now
 
-    def advises_one_thread(self, effort: int) -> bool:
-        return time.monotonic() < self.alone_until and self.quickest.get(effort, 0) < self.SHORT
+    def advises_one_thread(self, kind: int) -> bool:
+        return time.monotonic() < self.alone_until and self.quickest.get(kind, 0) < self.SHORT
 
 
 _stalls = _Stalls()
 
 
-def count_threads(n_items: int, effort: int) -> int:
-    """Return how many threads pay off for `n_items` that sweep `effort` rows in all."""
+def count_threads(n_items: int, effort: int, kind: int) -> int:
+    """Return how many threads pay off for `n_items` that sweep `effort` rows in all.
+
+    Runs of one `kind` should take equally long, so that one which does not has stalled.
+    """
     n_threads = max(1, min(torch.get_num_threads(), n_items, effort // _WORTH_A_THREAD))
-    return 1 if n_threads > 1 and _stalls.advises_one_thread(effort) else n_threads
+    return 1 if n_threads > 1 and _stalls.advises_one_thread(kind) else n_threads
 
 
-def launch(kernel: Callable[..., None], arguments: tuple[Any, ...], n_threads: int, effort: int) -> None:
+def launch(kernel: Callable[..., None], arguments: tuple[Any, ...], n_threads: int, kind: int) -> None:
     """Call `kernel(*arguments, n_threads, parallel)` so that its threads, which take tickets, all run."""
     if n_threads == 1:
         kernel(*arguments, 1, 0)
@@ -63,7 +66,7 @@ def launch(kernel: Callable[..., None], arguments: tuple[Any, ...], n_threads: i
         _guard_forks()
         began = time.monotonic()
         kernel(*arguments, n_threads, PARALLEL)
-        _stalls.note(effort, time.monotonic() - began)
+        _stalls.note(kind, time.monotonic() - began)
     else:  # OpenMP threads are not to be had, or may have been lost in a fork
         with ThreadPoolExecutor(n_threads) as pool:
             list(pool.map(lambda _: kernel(*arguments, 1, 0), range(n_threads)))

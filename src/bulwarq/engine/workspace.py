@@ -41,7 +41,7 @@ def lay_out(plan: Plan, itemsize: int, n_threads: int, n_parts: int) -> tuple[in
     )
     if n_parts > 1:
         sizes[1:, :3] = 0
-    places = np.zeros((n_threads + 1, 2 * half + 32), np.int64)
+    places = np.zeros((n_threads + 1, 2 * half + 24), np.int64)
     places[:-1, :8] = sizes.cumsum().reshape(sizes.shape)[:, :8] * width
     if n_parts > 1:
         places[:-1, :2] = places[0, :2]
