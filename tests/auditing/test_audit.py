@@ -148,7 +148,7 @@ def test_the_default_l2_length_grows_with_the_features(iris):
 
 def test_classes_in_another_order_are_refused(model, iris):
     turned = replace(iris, schema=iris.schema.model_copy(update={"class_names": iris.class_names[::-1]}))
-    with pytest.raises(InputError, match="class names"):
+    with pytest.raises(InputError, match="Class 0 is 'virginica' in the data"):
         bq.audit(model, turned)
 
 

@@ -8,7 +8,8 @@ from bulwarq.attacks import ascend
 from bulwarq.attacks.problem import Goal, cross_entropy_loss
 from bulwarq.defenses import Adversarial, Certified, GaussianNoise, Lipschitz, Trades
 from bulwarq.errors import InputError, UnsupportedError
-from bulwarq.models.base import Recipe, seeded
+from bulwarq.models.base import Recipe
+from bulwarq.models.seeding import seeded
 from tests.small_data import blobs
 
 DATA = blobs(bounds=(0, 1))

@@ -13,8 +13,8 @@ from torch.testing import assert_close
 
 import bulwarq as bq
 from bulwarq.errors import BulwarqError, FileError, UnsupportedError
-from bulwarq.models.base import class_logits
 from bulwarq.models.listing import Listing
+from bulwarq.models.outputs import class_logits
 from bulwarq.storage import model_file
 from tests.interop.layers import Wired, layer
 

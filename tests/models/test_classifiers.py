@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import bulwarq as bq
 from bulwarq.errors import InputError, LimitError
-from bulwarq.models.base import class_probabilities
+from bulwarq.models.outputs import class_probabilities
 from tests.small_data import accuracy, blobs
 
 IMAGES = blobs((8, 8), bounds=(0, 1))

@@ -10,7 +10,7 @@ from sklearn.linear_model import Ridge
 from sklearn.mixture import GaussianMixture
 
 import bulwarq as bq
-from bulwarq.models.base import seeded
+from bulwarq.models.seeding import seeded
 from bulwarq.theft.advantage import best_held_out, paired_interval
 from bulwarq.theft.draws import Draws
 from bulwarq.theft.finetuning import fine_tune

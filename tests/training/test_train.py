@@ -10,7 +10,8 @@ from torch import nn
 
 import bulwarq as bq
 from bulwarq.errors import InputError, TrainingError
-from bulwarq.models.base import Recipe, seeded
+from bulwarq.models.base import Recipe
+from bulwarq.models.seeding import seeded
 from bulwarq.training import Adam, Objective
 from tests.small_data import accuracy, blobs, same_weights
 

@@ -2,7 +2,6 @@
 
 from bulwarq.attacks.apgd import APGD
 from bulwarq.attacks.base import Attack
-from bulwarq.attacks.borrowing import frozen
 from bulwarq.attacks.boundary import Boundary
 from bulwarq.attacks.judge import Judge
 from bulwarq.attacks.margin import Margin
@@ -12,6 +11,7 @@ from bulwarq.attacks.problem import Problem
 from bulwarq.attacks.random_search import Noise, Square
 from bulwarq.attacks.spsa import SPSA
 from bulwarq.attacks.victim import Victim, examined
+from bulwarq.models.borrowing import frozen
 
 __all__ = [
     "APGD",

@@ -8,9 +8,9 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from bulwarq.attacks.base import Attack
-from bulwarq.attacks.borrowing import Model, frozen
 from bulwarq.attacks.judge import Lowest
 from bulwarq.attacks.problem import LOSSES, LossName, Problem
+from bulwarq.models.borrowing import Model, frozen
 from bulwarq.threats import Threat
 
 

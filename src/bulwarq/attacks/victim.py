@@ -10,9 +10,11 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from bulwarq.attacks.borrowing import Model, check_callable, frozen, parts_of, shots_from_torch
 from bulwarq.errors import InputError, UnsupportedError
-from bulwarq.models.base import Classifier, class_logits, seeded
+from bulwarq.models.base import Classifier
+from bulwarq.models.borrowing import Model, check_callable, frozen, parts_of, shots_from_torch
+from bulwarq.models.outputs import are_probabilities, both_probabilities, class_logits, leaves_0_to_1
+from bulwarq.models.seeding import seeded
 from bulwarq.settings import Seed, Settings, validated
 from bulwarq.tensors import ArrayLike, as_tensor, check_finite
 from bulwarq.threats import Threat
@@ -195,7 +197,7 @@ class Victim:
         self.n_classes = max(outputs.shape[1], 2)
         if outputs.min() >= 0 and outputs.max() <= 1:
             one = outputs.shape[1] == 1
-            self.probabilities = self._stays_a_probability() if one else _sum_to_one(outputs)
+            self.probabilities = self._stays_a_probability() if one else are_probabilities(outputs, 1e-3)
         self.magnitude = float(self._tamed(self._as_logits(outputs)).topk(2).values.abs().amax(1).median())
         some = self.rows[:: -(-len(self.rows) // 64)]
         some = some.repeat(-(-16 // len(some)), 1)
@@ -208,19 +210,7 @@ class Victim:
         """Tell a lone probability from a logit that is small on these rows, by looking far from them."""
         some = self.rows[torch.arange(256) % len(self.rows)]
         reach = torch.logspace(-1, 1, len(some))[:, None].to(some) * (1 + self.rows.abs().amax(0))
-        outputs = self.draw(some + reach * torch.randn_like(some))[:, 1]
-        return not ((outputs < -1e-5) | (outputs > 1 + 1e-5)).any()
-
-
-def both_probabilities(outputs: Tensor) -> Tensor:
-    """Return probabilities as [B, classes]. A lone one is that of class 1."""
-    if outputs.shape[1:].numel() > 1:
-        return outputs
-    return torch.stack([1 - outputs.flatten(), outputs.flatten()], 1)
-
-
-def _sum_to_one(outputs: Tensor) -> bool:
-    return bool((outputs.sum(1) - 1).abs().max() < 1e-3)
+        return not leaves_0_to_1(self.draw(some + reach * torch.randn_like(some))[:, 1])
 
 
 def _joined(chunks: list[Tensor]) -> Tensor:

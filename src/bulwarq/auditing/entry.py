@@ -10,17 +10,20 @@ from bulwarq.auditing.describing import choose_examples, describe_data, describe
 from bulwarq.auditing.spans import relative_threat
 from bulwarq.certification import certify
 from bulwarq.data import Dataset
+from bulwarq.data.dataset import check_dataset
+from bulwarq.data.schema import check_alike
 from bulwarq.errors import InputError, LimitError, UnsupportedError
 from bulwarq.evaluation import evaluate
 from bulwarq.files import PathLike, write_atomically
-from bulwarq.models.base import Classifier, check_dataset
+from bulwarq.models.base import Classifier
+from bulwarq.models.borrowing import check_module
 from bulwarq.report import PAGE, RECORD
 from bulwarq.report.verdict import plain_verdict
 from bulwarq.results.audit import AuditRecord, Robustness, Theft
 from bulwarq.results.certification import Certification
 from bulwarq.results.evaluation import Finding
 from bulwarq.theft import audit_theft
-from bulwarq.threats import Threat
+from bulwarq.threats import Threat, check_threat
 
 _UNCALIBRATED = Finding(
     code="uncalibrated",
@@ -70,8 +73,7 @@ def audit(
     check_dataset(data)
     default_threat = threat is None
     threat = relative_threat(data.schema) if threat is None else threat
-    if not isinstance(threat, Threat):
-        raise InputError(f"threat is {threat!r:.60}. Give one such as Linf(0.1) or L2(0.5).")
+    check_threat(threat)
     models = [model] if before is None else [model, before]
     for each in models:
         _check_fits(each, data)
@@ -90,20 +92,11 @@ def audit(
 
 
 def _check_fits(model: nn.Module, data: Dataset) -> None:
-    if not isinstance(model, nn.Module):
-        raise InputError(f"The model is a {type(model).__name__}, but must be a torch.nn.Module.")
-    if not isinstance(model, Classifier):
-        return
-    model.check_held_out(data)
-    if model.schema.ranges is None:
-        return  # it was not built from a data set, so its names are mere numbers
-    for what in ("class_names", "feature_names"):
-        own, given = getattr(model.schema, what), getattr(data.schema, what)
-        if own and given and own != given:
-            raise InputError(
-                f"The model's {what.replace('_', ' ')} are {list(own)!r:.200}, but the data's are "
-                f"{list(given)!r:.200}. Read it with bulwarq.data.load_audit_data(source, model.schema)."
-            )
+    check_module(model)
+    if isinstance(model, Classifier):
+        model.check_held_out(data)
+        if model.schema.ranges is not None:  # else it was built from no data set, and its names are made up
+            check_alike(model.schema, data.schema, exact=True)
 
 
 def _for_data(threat: Threat, models: list[nn.Module], data: Dataset) -> Threat:

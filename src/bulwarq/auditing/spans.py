@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from bulwarq.data import Schema
+from bulwarq.data.schema import check_schema
 from bulwarq.errors import InputError
 from bulwarq.threats import L2, Linf, Threat
 
@@ -28,8 +29,7 @@ def relative_threat(schema: Schema, eps: float | None = None, norm: str = "linf"
 
     By default it is 0.1. An L2 length is shared among all features, so there it grows past 16 of them.
     """
-    if not isinstance(schema, Schema):
-        raise InputError(f"relative_threat takes a schema, not a {type(schema).__name__}. Give data.schema.")
+    check_schema(schema)
     if norm not in _NORMS:
         raise InputError(f"norm is {norm!r}. Choose 'linf' or 'l2'.")
     spans = feature_spans(schema)

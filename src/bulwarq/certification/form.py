@@ -7,12 +7,11 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from bulwarq.attacks.victim import both_probabilities
 from bulwarq.backends import Simulator
 from bulwarq.certification.recording import Call, jacobian, refusal, trace, without_shots
 from bulwarq.certification.spectra import slot_spans
 from bulwarq.circuits import Circuit
-from bulwarq.models.base import class_logits
+from bulwarq.models.outputs import both_probabilities, class_logits
 
 VALUES_A_CHUNK = 2**19  # in the largest temporary of a step, so that memory does not grow with the data
 _SPARSE_BELOW = 1 / 16

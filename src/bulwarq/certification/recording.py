@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bulwarq.attacks.borrowing import check_callable
 from bulwarq.backends import Backend, Simulator
 from bulwarq.certification.affinity import NotAffineError, OnlyAffine
 from bulwarq.circuits import Circuit
 from bulwarq.errors import UnsupportedError
 from bulwarq.models.base import Classifier
+from bulwarq.models.borrowing import check_callable, hosts_of
 from bulwarq.models.running import backends_of
 from bulwarq.tensors import ArrayLike, as_tensor
 
@@ -66,15 +66,11 @@ class _Recorder(Simulator):
         return torch.stack([call.answer for call in self._calls[-n_runs:]], 1).flatten(0, 1)
 
 
-def _hosts(model: nn.Module) -> list[Any]:
-    return [part for part in model.modules() if hasattr(getattr(part, "backend", None), "expectations")]
-
-
 @contextmanager
 def recording(model: nn.Module, n_rows: int, made: _Made = lambda zeros: zeros) -> Iterator[list[Call]]:
     """Inside the block the model runs no circuit, and each request is added to the list."""
     calls: list[Call] = []
-    backends = {host: host.backend for host in _hosts(model)}
+    backends = {host: host.backend for host in hosts_of(model)}
     try:
         for host, backend in backends.items():
             host.backend = _Recorder(backend, calls, n_rows, made)
@@ -105,7 +101,7 @@ def without_shots(backend: Any) -> Simulator:
 
 def drop_shots(model: nn.Module) -> None:
     """Make `model` read exact expectations."""
-    for host in _hosts(model):
+    for host in hosts_of(model):
         host.backend = without_shots(host.backend)
 
 

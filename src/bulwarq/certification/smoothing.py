@@ -7,9 +7,9 @@ from scipy.special import betaincinv, ndtri
 from torch import Tensor
 
 from bulwarq.attacks import Victim, examined
-from bulwarq.attacks.borrowing import Model
 from bulwarq.certification.confidence import Confidence
 from bulwarq.errors import InputError
+from bulwarq.models.borrowing import Model
 from bulwarq.progress import tracked
 from bulwarq.results.base import ThreatRecord
 from bulwarq.results.certification import SmoothedCertification

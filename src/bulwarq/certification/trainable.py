@@ -11,8 +11,8 @@ from bulwarq.balls import Ball
 from bulwarq.certification.reach import extent
 from bulwarq.certification.recording import Call, jacobian, recording, refusal
 from bulwarq.certification.spectra import slot_spans, spectrum
-from bulwarq.models.base import class_logits
 from bulwarq.models.layers import Scaling
+from bulwarq.models.outputs import class_logits
 from bulwarq.models.reuploading_model import Reuploading
 
 

@@ -1,6 +1,6 @@
 """Labelled rows, split for training and testing."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bulwarq.data.limits import MAX_CLASSES
-from bulwarq.data.names import Keys, check_same_columns, places
+from bulwarq.data.names import Keys, as_names, check_same_columns, numbered, places
 from bulwarq.data.schema import Limit, Schema
 from bulwarq.errors import InputError
 from bulwarq.settings import validated
@@ -47,7 +47,7 @@ class Dataset:
         as beyond an attacker's reach, by name or by position in a flattened row.
         """
         check_same_columns(x_train, x_test)
-        class_names, names = _names(class_names, "class_names"), _names(feature_names, "feature_names")
+        class_names, names = as_names(class_names, "class_names"), as_names(feature_names, "feature_names")
         train, test = _inputs(x_train, "x_train"), _inputs(x_test, "x_test")
         if test.shape[1:] != train.shape[1:]:
             raise InputError(
@@ -63,7 +63,7 @@ class Dataset:
         if class_names is None:
             class_names = _numbered_classes(train_labels)
         test_labels = as_labels(y_test, len(test), len(class_names), "y_test")
-        positions = names or list(map(str, range(train[0].numel())))
+        positions = names or numbered(train[0].numel())
         schema = validated(
             Schema,
             input_shape=train.shape[1:],
@@ -103,6 +103,23 @@ class Dataset:
         )
 
 
+def check_dataset(data: object) -> None:
+    """Refuse a name, an array or anything else in place of a `Dataset`."""
+    if not isinstance(data, Dataset):
+        raise InputError(
+            f"data is a {type(data).__name__}. Use load_data, or Dataset.from_arrays for arrays."
+        )
+
+
+def check_training_rows(data: Dataset) -> None:
+    """Refuse anything but a data set with rows to fit to. One that was edited has skipped its own checks."""
+    check_dataset(data)
+    if len(data.x_train) < 2:
+        raise InputError(f"The data has {len(data.x_train)} training rows, but this needs two or more.")
+    check_finite(data.x_train, "x_train")
+    as_labels(data.y_train, len(data.x_train), data.schema.n_classes, "y_train")
+
+
 def check_bounds(x: Tensor, schema: Schema, name: str) -> None:
     """Refuse values outside the bounds, since clipping them would change the figures reported."""
     if schema.bounds is None or not len(x):
@@ -129,13 +146,7 @@ def _inputs(values: ArrayLike, name: str) -> Tensor:
     return x
 
 
-def _names(names: Sequence[str] | None, what: str) -> list[str] | None:
-    if isinstance(names, str) or not isinstance(names, Iterable | None):
-        raise InputError(f"{what} is {names!r:.60}, but must be a list of names.")
-    return None if names is None else list(map(str, names))
-
-
-def _numbered_classes(labels: Tensor) -> list[str]:
+def _numbered_classes(labels: Tensor) -> tuple[str, ...]:
     """Name the classes 0..K-1, refusing gaps: labels 1 and 2 seldom mean three classes."""
     counts = labels.bincount()
     if not counts.all():
@@ -143,7 +154,7 @@ def _numbered_classes(labels: Tensor) -> list[str]:
             f"y_train runs up to {len(counts) - 1} but has no row of class {int(counts.argmin())}. "
             "Number the classes from 0 without gaps, or name them all with class_names=."
         )
-    return list(map(str, range(len(counts))))
+    return numbered(len(counts))
 
 
 def as_limits(bounds: tuple[ArrayLike, ArrayLike] | None, shape: torch.Size) -> list[Limit] | None:

@@ -13,7 +13,7 @@ from bulwarq.data.dataset import Dataset
 from bulwarq.data.encoding import Encoder, fit_columns
 from bulwarq.data.hashing import HashedRows
 from bulwarq.data.labels import NONE, Labels
-from bulwarq.data.names import Key, Keys, listed, places
+from bulwarq.data.names import Key, Keys, listed, numbered, places
 from bulwarq.data.readers.images import Images
 from bulwarq.data.samples import PIXELS, Mask, Samples
 from bulwarq.data.schema import Schema, Split
@@ -195,7 +195,7 @@ def _fitted(samples: Samples, labels: Labels, train: Mask, pixels: bool, *, clas
 def _fixed_features(schema: Schema, fixed: Keys) -> list[int]:
     """Add the features that the user marks, and every category, to those already fixed."""
     if not schema.columns:
-        names = schema.feature_names or list(map(str, range(schema.n_features)))
+        names = schema.feature_names or numbered(schema.n_features)
         return sorted({*schema.fixed_features, *places(fixed, names, "feature")})
     marked = {schema.header[place] for place in places(fixed, schema.header, "column")}
     owners = [column for column in schema.columns for _ in column.feature_names]

@@ -40,6 +40,22 @@ def as_keys(keys: Keys) -> list[Key]:
     return [keys] if isinstance(keys, str) or not isinstance(keys, Iterable) else list(keys)
 
 
+def as_names(names: Sequence[str] | None, what: str) -> list[str] | None:
+    """Return a user's names as text, refusing one string, which would pass for its letters."""
+    if isinstance(names, str) or not isinstance(names, Iterable | None):
+        raise InputError(f"{what} is {names!r:.60}, but must be a list of names.")
+    return None if names is None else list(map(str, names))
+
+
+def numbered(count: int) -> tuple[str, ...]:
+    """Return the names of classes or features that have none: "0", "1" and so on."""
+    return tuple(map(str, range(count)))
+
+
+def unless_numbered(names: tuple[str, ...] | None) -> tuple[str, ...]:
+    return names if names and names != numbered(len(names)) else ()
+
+
 def places(keys: Keys, names: Sequence[str], what: str) -> list[int]:
     """Return where each key is among `names`. A key is tried as a name first, then as a position."""
     lookup, found = Lookup(names), []

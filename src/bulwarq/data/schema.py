@@ -5,6 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, PositiveInt, model_validator
 
+from bulwarq.data.names import unless_numbered
 from bulwarq.errors import InputError
 from bulwarq.settings import Settings
 
@@ -100,4 +101,34 @@ class Schema(BaseModel):
 def check_schema(schema: object) -> None:
     """Refuse a model, a data set or anything else in place of its schema."""
     if not isinstance(schema, Schema):
-        raise InputError(f"A {type(schema).__name__} is not a schema. Give model.schema.")
+        raise InputError(f"A {type(schema).__name__} is not a schema. Give model.schema or data.schema.")
+
+
+def check_alike(ours: Schema, theirs: Schema, *, exact: bool = False) -> None:
+    """Refuse data whose schema, `theirs`, has other inputs or classes than a model has.
+
+    Unless `exact`, names that only count from 0 stand in for any others.
+    """
+    shapes_fit = theirs.input_shape in (ours.input_shape, (1, *ours.input_shape), (ours.n_features,))
+    if not shapes_fit or ours.n_classes != theirs.n_classes:
+        raise InputError(
+            f"The data has inputs of shape {theirs.input_shape} and {theirs.n_classes} classes, but the "
+            f"model takes {ours.input_shape} and has {ours.n_classes}. Build the model from this data."
+        )
+    own, given = _binding_names(ours, theirs, exact), _binding_names(theirs, ours, exact)
+    for what in own:
+        for i, (mine, other) in enumerate(zip(own[what], given[what], strict=False)):
+            if mine != other:
+                raise InputError(
+                    f"{what} {i} is {other!r} in the data but {mine!r} in the model. Read the data with "
+                    "load_data(source, like=model.schema), or with bq.data.load_audit_data for an audit."
+                )
+
+
+def _binding_names(schema: Schema, other: Schema, exact: bool) -> dict[str, tuple[str, ...]]:
+    """Classes 0, 1, ... are real names if they were read from a source, as digits are."""
+    read = schema.splits and schema.ranges and all(map(str.isdigit, other.class_names))
+    return {
+        "Class": schema.class_names if exact or read else unless_numbered(schema.class_names),
+        "Feature": (schema.feature_names or ()) if exact else unless_numbered(schema.feature_names),
+    }

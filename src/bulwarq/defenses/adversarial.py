@@ -10,7 +10,8 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from bulwarq.attacks import ascend, frozen
-from bulwarq.models.base import Recipe, loss_logits
+from bulwarq.models.base import Recipe
+from bulwarq.models.outputs import loss_logits
 from bulwarq.settings import Settings
 from bulwarq.threats import Threat, check_threat
 from bulwarq.training.objective import Objective, check_progress

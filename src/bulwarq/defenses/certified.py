@@ -17,8 +17,9 @@ from bulwarq.certification.reach import extent
 from bulwarq.certification.recording import local_copy
 from bulwarq.certification.trainable import is_plain_reuploading, swings_and_turns
 from bulwarq.errors import UnsupportedError
-from bulwarq.models.base import Recipe, class_logits
+from bulwarq.models.base import Recipe
 from bulwarq.models.layers import Gain
+from bulwarq.models.outputs import class_logits
 from bulwarq.settings import Settings
 from bulwarq.threats import Threat, check_threat
 from bulwarq.training.objective import Objective, check_progress

@@ -4,15 +4,16 @@ import math
 from collections import Counter
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from bulwarq.attacks import Problem, examined
-from bulwarq.attacks.borrowing import Model
+from bulwarq.data.names import numbered
 from bulwarq.errors import InputError, UnsupportedError
 from bulwarq.evaluation.fidelity import state_fidelity
 from bulwarq.evaluation.findings import finding
 from bulwarq.evaluation.protocol import VERSION, Campaign
 from bulwarq.evaluation.scoring import DRAWS, Outcome, score
+from bulwarq.models.borrowing import Model
 from bulwarq.models.quantum import QuantumClassifier
 from bulwarq.models.running import backends_of
 from bulwarq.results.base import Interval, ThreatRecord, binomial_interval
@@ -53,7 +54,7 @@ def evaluate(
 
 def _check_local(model: Model) -> None:
     """A budget of paid shots would run out partway, and leave nothing to show for them."""
-    for backend in backends_of(model) if isinstance(model, nn.Module) else ():
+    for backend in backends_of(model):
         if provider := getattr(backend, "provider", None):
             raise UnsupportedError(
                 f"The model runs on {provider!r}, and the protocol needs thousands of circuits a sample. "
@@ -93,7 +94,7 @@ def _record(campaign: Campaign, outcome: Outcome, threat: Threat, seed: int) -> 
     broken = Counter(broken_by)
     names = tuple(map(str, getattr(model, "class_names", ())))
     if len(names) != victim.n_classes:
-        names = tuple(map(str, range(victim.n_classes or 2)))
+        names = numbered(victim.n_classes or 2)
     findings = campaign.findings
     if victim.random:
         findings = [*findings, finding("random", noise=victim.noise, repeats=victim.repeats, draws=DRAWS)]

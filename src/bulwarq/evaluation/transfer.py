@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 from bulwarq.attacks import PGD, Attack, Problem, Victim, examined
-from bulwarq.attacks.borrowing import Model
+from bulwarq.data.names import unless_numbered
 from bulwarq.errors import InputError
 from bulwarq.evaluation.scoring import votes
+from bulwarq.models.borrowing import Model
 from bulwarq.progress import tracked
 from bulwarq.results.base import ThreatRecord
 from bulwarq.results.evaluation import Transfer
@@ -79,7 +80,7 @@ def _shared_threat(named: Mapping[str, Model], x: ArrayLike, y: ArrayLike, threa
 def _check_same_classes(named: Mapping[str, Model]) -> None:
     """One `y` scores all models, so a label must mean the same to each that names its classes."""
     listed = {name: tuple(map(str, getattr(model, "class_names", ()))) for name, model in named.items()}
-    owners = {names: name for name, names in listed.items() if names != tuple(map(str, range(len(names))))}
+    owners = {names: name for name, names in listed.items() if unless_numbered(names)}
     if len(owners) > 1:
         (ours, first), (theirs, second), *_ = owners.items()
         raise InputError(

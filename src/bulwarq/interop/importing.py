@@ -1,7 +1,7 @@
 """What all importers share: record the source on one sample, build the model, and check the two agree."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,12 +11,14 @@ from torch import Tensor, nn
 
 from bulwarq.data import Dataset, Schema
 from bulwarq.data.dataset import as_limits
+from bulwarq.data.names import as_names, numbered
 from bulwarq.errors import BulwarqError, InputError, UnsupportedError
 from bulwarq.interop.compaction import compact
-from bulwarq.interop.probabilities import gives_probability, widened
+from bulwarq.interop.probabilities import gives_probability
 from bulwarq.interop.recording import Recorder
-from bulwarq.models.base import evaluating
+from bulwarq.models.borrowing import evaluating
 from bulwarq.models.imported import Imported
+from bulwarq.models.outputs import both_probabilities
 from bulwarq.settings import validated
 from bulwarq.tensors import ArrayLike, as_tensor, check_finite
 
@@ -76,8 +78,7 @@ def import_source(
     source: Source, example: ArrayLike | Dataset | None, bounds: Bounds, class_names: Sequence[str] | None
 ) -> Imported:
     """Return the source as a model of ours, or refuse it."""
-    if isinstance(class_names, str) or not isinstance(class_names, Collection | None):
-        raise InputError(f"class_names is {class_names!r:.60}, but must list a name for each class.")
+    class_names = as_names(class_names, "class_names")
     # Inference mode would hide composite operators from the recorder, and leave weights that cannot train.
     with torch.inference_mode(False), torch.no_grad(), evaluating(source.call):
         reading = _choose_reading(source, example)
@@ -101,7 +102,7 @@ def import_source(
         if len(output) > 1 or not gives_probability(model, reading.rows[0]):
             return model
         with recorder.watching():
-            output = widened(output)
+            output = both_probabilities(output)[0]
         return built(output)
 
 
@@ -144,12 +145,12 @@ def _schema(
     known: Schema | None, shape: torch.Size, n_outputs: int, bounds: Bounds, names: Sequence[str] | None
 ) -> Schema:
     numbers = range(max(2, n_outputs))
-    unnamed = {"input_shape": shape, "class_names": list(map(str, numbers)), "class_numbers": numbers}
+    unnamed = {"input_shape": shape, "class_names": numbered(len(numbers)), "class_numbers": numbers}
     fields: dict[str, Any] = dict(known or unnamed)
     if bounds is not None:
         fields["bounds"] = as_limits(bounds, shape)
     if names is not None:
-        fields["class_names"] = list(map(str, names))
+        fields["class_names"] = names
         fields["class_numbers"] = fields["class_numbers"] if known else range(len(names))
     if shape.numel():
         return validated(Schema, **fields)

@@ -10,15 +10,11 @@ from torch import Tensor
 
 from bulwarq.backends import Simulator
 from bulwarq.circuits import Circuit
-from bulwarq.models.base import seeded
 from bulwarq.models.imported import Imported
+from bulwarq.models.outputs import leaves_0_to_1
+from bulwarq.models.seeding import seeded
 
 _ROWS, _REDRAWS, _ROUNDING = 64, 4, 1e-6
-
-
-def widened(probability: Tensor) -> Tensor:
-    """Give both classes their probability."""
-    return torch.cat([1 - probability, probability])
 
 
 @torch.no_grad()
@@ -31,8 +27,8 @@ def gives_probability(model: Imported, sample: Tensor) -> bool:
         for _ in range(1 + _REDRAWS):
             outputs.append(probe(rows))
             probe.program.weight.normal_(std=3)
-    distances = (torch.cat(outputs) - 0.5).abs()
-    return bool(distances.isfinite().any() and not (distances > 0.5 + _ROUNDING).any())
+    seen = torch.cat(outputs)
+    return bool(seen.isfinite().any()) and not leaves_0_to_1(seen, _ROUNDING)
 
 
 class _AnyState(Simulator):

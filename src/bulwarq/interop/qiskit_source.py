@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from bulwarq.circuits import z_on_each
+from bulwarq.data.names import listed
 from bulwarq.errors import InputError, UnsupportedError
 from bulwarq.extras import needs_extra
 from bulwarq.interop.importing import Source, trainable
@@ -147,10 +148,5 @@ def _check_names(circuit: QuantumCircuit, names: list[str]) -> None:
         "The circuit has no parameter": sorted(set(names) - set(held)),
         "Given more than once:": [name for name, count in Counter(names).items() if count > 1],
     }
-    sentences = [
-        f"{fault} {', '.join(map(repr, some[:20]))}{', and more' if some[20:] else ''}."
-        for fault, some in faults.items()
-        if some
-    ]
-    if sentences:
+    if sentences := [f"{fault} {listed(some, 20)}." for fault, some in faults.items() if some]:
         raise InputError(f"{' '.join(sentences)} List each parameter once, in inputs= or in weights=.")

@@ -2,9 +2,6 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
-from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import torch
@@ -15,8 +12,9 @@ from torch import Tensor, nn
 from bulwarq.data import Dataset
 from bulwarq.data.schema import Limit, Schema
 from bulwarq.errors import InputError
+from bulwarq.models.outputs import loss_logits
 from bulwarq.settings import Settings
-from bulwarq.tensors import ArrayLike, as_labels, as_tensor, check_finite
+from bulwarq.tensors import ArrayLike, as_tensor, check_finite
 
 _FEW_ROWS, _MANY_ROWS = 400, 10_000
 
@@ -129,69 +127,3 @@ class Classifier(nn.Module, ABC):
     @property
     def class_names(self) -> tuple[str, ...]:
         return self.schema.class_names
-
-
-def check_dataset(data: object) -> None:
-    """Refuse a name, an array or anything else in place of a `Dataset`."""
-    if not isinstance(data, Dataset):
-        raise InputError(
-            f"data is a {type(data).__name__}. Use load_data, or Dataset.from_arrays for arrays."
-        )
-
-
-def check_training_rows(data: Dataset) -> None:
-    """Refuse anything but a data set with rows to fit to. One that was edited has skipped its own checks."""
-    check_dataset(data)
-    if len(data.x_train) < 2:
-        raise InputError(f"The data has {len(data.x_train)} training rows, but this needs two or more.")
-    check_finite(data.x_train, "x_train")
-    as_labels(data.y_train, len(data.x_train), data.schema.n_classes, "y_train")
-
-
-def class_logits(output: Tensor) -> Tensor:
-    """Return a module's output as [B, classes]. A single output is class 1's lead over class 0."""
-    if output.shape[1:] in ((), (1,)):
-        return F.pad(output.reshape(-1, 1), (1, 0))
-    return output
-
-
-def class_probabilities(output: Tensor) -> Tensor:
-    """Return a module's output as float64 probabilities. Rows that all are probabilities stay as they are."""
-    return output.double() if _are_probabilities(output) else class_logits(output).double().softmax(1)
-
-
-def loss_logits(output: Tensor) -> Tensor:
-    """Return a module's output as a loss needs it: logits, or the logarithms of probabilities."""
-    return (output + 1e-12).log() if _are_probabilities(output) else class_logits(output)
-
-
-def _are_probabilities(output: Tensor) -> bool:
-    scores = output.detach()
-    if scores.shape[1:] in ((), (1,)) or not scores.numel() or scores.min().item() < 0:
-        return False
-    return bool(((scores.sum(1) - 1).abs() <= 1e-5).all())
-
-
-@contextmanager
-def evaluating(module: object) -> Iterator[None]:
-    """Put a module in eval mode inside the block, then each part back as it was. Anything else has none."""
-    modes = {part: part.training for part in module.modules()} if isinstance(module, nn.Module) else {}
-    try:
-        for part in modes:
-            part.training = False
-        yield
-    finally:
-        for part, mode in modes.items():
-            part.training = mode
-
-
-@contextmanager
-def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Seed torch's generators for the CPU and a CUDA `device` inside the block, and then restore them."""
-    if not isinstance(seed, Integral) or not 0 <= int(seed) < 2**64:
-        raise InputError(f"seed is {seed!r}, but must be a whole number from 0 to 2^64 - 1.")
-    gpus = [device.index] if device is not None and device.type == "cuda" else []
-    with torch.random.fork_rng(devices=gpus):
-        for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)):
-            generator.manual_seed(int(seed))
-        yield

@@ -9,9 +9,11 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from bulwarq.data import Dataset, Schema
+from bulwarq.data.dataset import check_training_rows
 from bulwarq.errors import InputError
-from bulwarq.models.base import Classifier, Recipe, check_training_rows, seeded
+from bulwarq.models.base import Classifier, Recipe
 from bulwarq.models.layers import Scaling
+from bulwarq.models.seeding import seeded
 from bulwarq.settings import Settings, validated
 
 Width = Annotated[int, Field(gt=0, le=2**16)]

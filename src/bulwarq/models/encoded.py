@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from bulwarq.backends import Backend, Simulator
 from bulwarq.circuits import Ansatz, Circuit, Slot, ansatz, op
 from bulwarq.data import Dataset, Schema
-from bulwarq.models.base import check_training_rows
+from bulwarq.data.dataset import check_training_rows
 from bulwarq.models.calibration import Calibration
 from bulwarq.models.projection import Projection, evenly_spaced, value_order
 from bulwarq.models.quantum import Layers, QuantumClassifier, Qubits

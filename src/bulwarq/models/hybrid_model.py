@@ -6,9 +6,10 @@ from torch import nn
 
 from bulwarq.circuits import Ansatz, z_on_each
 from bulwarq.data import Dataset, Schema
-from bulwarq.models.base import Recipe, seeded
+from bulwarq.models.base import Recipe
 from bulwarq.models.encoded import Encoded, EncodedConfig, Rotation, layout_for
 from bulwarq.models.layers import Gain
+from bulwarq.models.seeding import seeded
 
 _GAIN = 8.0
 

@@ -9,9 +9,11 @@ from torch import Tensor, nn
 
 from bulwarq.circuits import strongly_entangling, z_on_each
 from bulwarq.data import Dataset, Schema
-from bulwarq.models.base import Recipe, check_training_rows, seeded
+from bulwarq.data.dataset import check_training_rows
+from bulwarq.models.base import Recipe
 from bulwarq.models.layers import Scaling, default_qubits, is_table, readout_head
 from bulwarq.models.quantum import Layers, QuantumClassifier, Qubits
+from bulwarq.models.seeding import seeded
 from bulwarq.settings import Settings, validated
 
 

@@ -1,15 +1,15 @@
 """Where a model runs, and how it does on test rows."""
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import nn
 
 from bulwarq.backends import Backend
 from bulwarq.data import Dataset
-from bulwarq.models.base import Classifier, loss_logits
+from bulwarq.models.base import Classifier
+from bulwarq.models.borrowing import hosts_of
+from bulwarq.models.outputs import loss_logits
 
 ROWS_A_CALL = 4096
 
@@ -21,10 +21,9 @@ class Score(NamedTuple):
     loss: float
 
 
-def backends_of(model: nn.Module) -> list[Backend]:
+def backends_of(model: object) -> list[Backend]:
     """Return every backend that `model` runs a circuit on."""
-    found: Iterable[Any] = (getattr(part, "backend", None) for part in model.modules())
-    return [backend for backend in found if hasattr(backend, "expectations")]
+    return [part.backend for part in hosts_of(model)]
 
 
 @torch.no_grad()

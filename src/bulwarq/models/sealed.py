@@ -15,8 +15,9 @@ from torch import Tensor
 
 from bulwarq.backends import Backend
 from bulwarq.data import Dataset, Schema
+from bulwarq.data.dataset import check_training_rows
 from bulwarq.errors import InputError, UnsupportedError
-from bulwarq.models.base import Recipe, check_training_rows
+from bulwarq.models.base import Recipe
 from bulwarq.models.concurrency import measure_together
 from bulwarq.models.encoded import CALIBRATION_ROWS, Encoded, EncodedConfig
 from bulwarq.models.kernel_head import MAX_CENTRES, KernelHead, LinearHead

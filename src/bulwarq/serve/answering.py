@@ -13,7 +13,8 @@ from bulwarq.backends.base import check_inputs
 from bulwarq.backends.device import Device
 from bulwarq.circuits import Circuit
 from bulwarq.errors import BackendError, BulwarqError, InputError, LimitError
-from bulwarq.models.base import Classifier, class_probabilities
+from bulwarq.models.base import Classifier
+from bulwarq.models.outputs import class_probabilities
 from bulwarq.models.quantum import QuantumClassifier
 from bulwarq.models.running import backends_of
 from bulwarq.models.split import SplitModel

@@ -13,11 +13,12 @@ from bulwarq.backends import Backend
 from bulwarq.circuits import Ansatz
 from bulwarq.data import Dataset
 from bulwarq.errors import InputError
-from bulwarq.models.base import Recipe, seeded
+from bulwarq.models.base import Recipe
 from bulwarq.models.encoded import Rotation, layout_for
 from bulwarq.models.kernel_head import MAX_CENTRES
 from bulwarq.models.quantum import Qubits
 from bulwarq.models.sealed import Head, Sealed, SealedConfig, is_stratified
+from bulwarq.models.seeding import seeded
 from bulwarq.models.split import MAX_SHARES, SplitModel
 from bulwarq.models.stiq import Aggregator, Divergence, Outputs, Stiq, StiqConfig
 from bulwarq.settings import Seed, Settings, validated

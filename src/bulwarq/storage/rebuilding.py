@@ -11,7 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from bulwarq import models
 from bulwarq.data import Schema
-from bulwarq.models.base import Classifier, seeded
+from bulwarq.models.base import Classifier
+from bulwarq.models.seeding import seeded
 
 CLASSES = {
     "reuploading": "Reuploading",

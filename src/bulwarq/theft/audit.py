@@ -13,9 +13,12 @@ from torch import Tensor, nn
 
 from bulwarq.backends import Simulator
 from bulwarq.data import Dataset
+from bulwarq.data.dataset import check_dataset, check_training_rows
+from bulwarq.data.schema import check_alike
 from bulwarq.errors import InputError, UnsupportedError
-from bulwarq.models.base import check_dataset, check_training_rows, class_logits, seeded
+from bulwarq.models.outputs import class_logits
 from bulwarq.models.quantum import QuantumClassifier
+from bulwarq.models.seeding import seeded
 from bulwarq.models.split import SplitModel
 from bulwarq.models.stiq import Stiq
 from bulwarq.progress import tracked
@@ -29,7 +32,6 @@ from bulwarq.theft.findings import findings
 from bulwarq.theft.learners import Guesses
 from bulwarq.theft.loot import Loot
 from bulwarq.theft.thieves import learners, lottery, readings, thieves
-from bulwarq.training.checks import check_schema
 
 Model = QuantumClassifier | SplitModel
 # By role and access, whether each method was right: [budgets, draws, test rows].
@@ -106,7 +108,7 @@ def _local_copy(model: nn.Module, data: Dataset) -> Model:
             "steal. Give a quantum or split model; from_pennylane and from_qiskit import your own."
         )
     check_dataset(data)
-    check_schema(model.schema, data.schema)
+    check_alike(model.schema, data.schema)
     model.check_held_out(data)
     if len(data.y_train.unique()) < 2 or len(data.x_test) < 4:
         raise InputError(

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bulwarq.models.base import class_logits
+from bulwarq.models.outputs import class_logits
 from bulwarq.theft.draws import Draws
 from bulwarq.theft.learners import probe_weights
 from bulwarq.theft.loot import Loot

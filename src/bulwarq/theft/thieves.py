@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from bulwarq.models.base import class_logits
+from bulwarq.models.outputs import class_logits
 from bulwarq.results.theft import Access
 from bulwarq.theft.draws import Draws
 from bulwarq.theft.finetuning import fine_tune

@@ -10,12 +10,15 @@ from torch import Tensor, nn
 
 from bulwarq.arguments import given
 from bulwarq.data import Dataset
+from bulwarq.data.dataset import check_training_rows
+from bulwarq.data.schema import check_alike
 from bulwarq.errors import InputError, TrainingError
-from bulwarq.models.base import Classifier, Recipe, seeded
+from bulwarq.models.base import Classifier, Recipe
+from bulwarq.models.borrowing import check_module
+from bulwarq.models.seeding import seeded
 from bulwarq.progress import tracked
 from bulwarq.results.training import History
 from bulwarq.settings import validated
-from bulwarq.training.checks import check_trainable
 from bulwarq.training.objective import Objective
 from bulwarq.training.optimizers import MakeOptimizers, adam, made_by
 from bulwarq.training.outputs import gives_lone_probability, with_both_probabilities
@@ -47,7 +50,7 @@ def train(
     objective = Objective() if defense is None else defense
     if not isinstance(objective, Objective):
         raise InputError(f"defense is {defense!r}. Give one of bulwarq.defenses, or several joined by +.")
-    like, n_rows = check_trainable(model, data), len(data.x_train)
+    like, n_rows = _check_trainable(model, data), len(data.x_train)
     recipe = objective.prepare(model, model.recipe() if isinstance(model, Classifier) else Recipe())
     chosen = given(epochs=epochs, batch_size=batch_size, learning_rate=learning_rate)
     recipe = validated(Recipe, **dict(recipe.for_rows(n_rows)) | chosen)
@@ -108,6 +111,20 @@ def train(
         model.zero_grad()
         model.eval()
     return History(**dict(recipe), loss=losses, tracked=figures, seed=seed)
+
+
+def _check_trainable(model: nn.Module, data: Dataset) -> Tensor:
+    """Refuse a model that cannot learn from `data`. Return a weight, for its type and device."""
+    check_module(model)
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise InputError("This model has lazy layers with no weights yet. Run it on a batch first.")
+    weight = next((w.detach().real for w in model.parameters() if w.requires_grad), None)
+    if weight is None:
+        raise InputError("This model has no weights that require a gradient, so there is nothing to train.")
+    check_training_rows(data)
+    if isinstance(model, Classifier):
+        check_alike(model.schema, data.schema)
+    return weight
 
 
 def _loss(model: nn.Module, defense: Objective | None, x: Tensor, y: Tensor, done: float) -> Tensor:

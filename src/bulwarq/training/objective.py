@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bulwarq.errors import InputError
-from bulwarq.models.base import Recipe, loss_logits
+from bulwarq.models.base import Recipe
+from bulwarq.models.outputs import loss_logits
 from bulwarq.settings import Settings, validated
 
 

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from bulwarq.attacks import examined
-from bulwarq.attacks.victim import both_probabilities
 from bulwarq.errors import InputError
-from bulwarq.models.base import Classifier, class_logits, evaluating
+from bulwarq.models.base import Classifier
+from bulwarq.models.borrowing import evaluating
+from bulwarq.models.outputs import both_probabilities, class_logits
 
 _PROBED_ROWS = 64
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,25 +19,43 @@ def check_callable(model: object) -> None:
         raise InputError(f"model is {model!r:.60}. Give a torch module; bq.load reads one from a file.")
 
 
-def parts_of(model: Model) -> list[nn.Module]:
+def check_module(model: object) -> None:
+    """Refuse a plain function as well, where weights are needed."""
+    if not isinstance(model, nn.Module):
+        raise InputError(
+            f"model is a {type(model).__name__}. Give a torch.nn.Module; bq.load reads one from a file."
+        )
+
+
+def parts_of(model: object) -> list[nn.Module]:
     """List a module and all that it wraps. A plain function hides its parts."""
     return list(model.modules()) if isinstance(model, nn.Module) else []
+
+
+def hosts_of(model: object) -> list[Any]:
+    """List the parts that run a circuit on a `backend` of their own."""
+    return [part for part in parts_of(model) if hasattr(getattr(part, "backend", None), "expectations")]
+
+
+@contextmanager
+def evaluating(model: object) -> Iterator[None]:
+    """Put a module in eval mode inside the block, then each part back as it was."""
+    parts = parts_of(model)
+    with ExitStack() as undo:
+        if any(part.training for part in parts):
+            undo.callback(_restore_modes, {part: (part.training, _flags(part)) for part in parts})
+            parts[0].eval()
+        yield
 
 
 @contextmanager
 def frozen(model: Model) -> Iterator[None]:
     """Put a module in eval mode, with gradients on but none for its weights, and leave it as found."""
-    with ExitStack() as undo:
-        if isinstance(model, nn.Module):
-            if any(part.training for part in model.modules()):
-                undo.callback(
-                    _restore_modes, {part: (part.training, _flags(part)) for part in model.modules()}
-                )
-                model.eval()
-            for weight in model.parameters():
-                if weight.requires_grad:
-                    undo.callback(weight.requires_grad_, True)
-                    weight.requires_grad_(False)
+    with evaluating(model), ExitStack() as undo:
+        for weight in model.parameters() if isinstance(model, nn.Module) else ():
+            if weight.requires_grad:
+                undo.callback(weight.requires_grad_, True)
+                weight.requires_grad_(False)
         with torch.inference_mode(False), torch.enable_grad():
             yield
 
@@ -59,11 +78,11 @@ def _restore_modes(found: dict[nn.Module, tuple[bool, dict[str, bool]]]) -> None
 def shots_from_torch(model: Model) -> Iterator[None]:
     """Let simulators draw from torch's generator. One with its own seed would go on where it last stopped."""
     with ExitStack() as undo:
-        for part in parts_of(model):
-            backend = getattr(part, "backend", None)
+        for part in hosts_of(model):
+            backend = part.backend
             if type(backend) is Simulator and backend.seed is not None:
                 twin = Simulator(shots=backend.shots, noise=backend.noise, engine=backend.engine)
                 twin.gradient = backend.gradient
                 undo.callback(setattr, part, "backend", backend)
-                part.backend = twin  # type: ignore[assignment]
+                part.backend = twin
         yield
