@@ -1,8 +1,9 @@
 """Checking typed-in and stored settings, with all problems reported at once."""
 
-from typing import Annotated, Any, TypeVar
+from functools import cache
+from typing import Annotated, Any, TypeVar, get_origin, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from bulwarq.errors import InputError
 
@@ -23,6 +24,21 @@ def validated(model: type[M], /, **values: Any) -> M:
         return model(**values)
     except ValidationError as error:
         raise InputError(problems(error)) from None
+
+
+def settle(options: object) -> None:
+    """Check the fields of a frozen dataclass that are `Annotated` with a rule, and keep them in its types."""
+    rules = _rules_of(type(options))
+    vars(options).update(validated(rules, **{name: vars(options)[name] for name in rules.model_fields}))
+
+
+@cache
+def _rules_of(cls: type) -> type[Settings]:
+    hints = get_type_hints(cls, include_extras=True)
+    ruled: dict[str, Any] = {
+        name: (hint, ...) for name, hint in hints.items() if get_origin(hint) is Annotated
+    }
+    return create_model(cls.__name__, __base__=Settings, **ruled)
 
 
 def problems(error: ValidationError) -> str:

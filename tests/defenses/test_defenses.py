@@ -10,6 +10,7 @@ from bulwarq.defenses import Adversarial, Certified, GaussianNoise, Lipschitz, T
 from bulwarq.errors import InputError, UnsupportedError
 from bulwarq.models.base import Recipe
 from bulwarq.models.seeding import seeded
+from bulwarq.training import Objective
 from tests.small_data import blobs
 
 DATA = blobs(bounds=(0, 1))
@@ -67,6 +68,7 @@ def test_trades_adds_the_divergence_to_the_clean_loss():
 def test_the_attack_keeps_to_the_ramp_the_bounds_and_the_fixed_features(kind, progress, reach):
     model, seen = linear(3), []
     model.bounds, model.fixed_features = (0, 1), (2,)
+    Objective()(model, X, Y)  # the first call also finds out what the output is
     model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach()[-len(X) :]))
     kind(bq.Linf(0.2), ramp=0.5)(model, X, Y, progress)
     points = torch.stack(seen)
@@ -87,13 +89,26 @@ def test_in_ones_own_loop_only_the_last_pass_touches_the_model(defense):
     assert all(weight.grad.any() for weight in model.parameters())
 
 
+@pytest.mark.parametrize(
+    "defense", [Adversarial(bq.Linf(0.1)), Trades(bq.Linf(0.1)), GaussianNoise(0.1) + Adversarial(bq.L2(0.1))]
+)
+def test_in_ones_own_loop_a_lone_probability_has_the_loss_of_its_logit(defense):
+    model, losses = nn.Sequential(linear()), []
+    for _ in range(2):
+        with seeded(0):
+            losses.append(defense(model, X, Y % 2).item())
+        assert model(X).shape == (len(X), 1)
+        model.append(nn.Sigmoid())
+    assert losses[1] == pytest.approx(losses[0], rel=1e-4)
+
+
 def test_noise_has_its_size_in_input_units_and_is_not_clipped():
     model, seen, x = linear(3), [], torch.zeros(20_000, 5)
     model.bounds, model.fixed_features = (0, 1), (4,)
     model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     with seeded(0):
         GaussianNoise(0.5, scale=[1, 2, 0, 1, 1])(model, x, x[:, 0].long())
-    assert seen[0].std(0).tolist() == pytest.approx([0.5, 1, 0, 0.5, 0], rel=0.03)
+    assert seen[-1].std(0).tolist() == pytest.approx([0.5, 1, 0, 0.5, 0], rel=0.03)
 
 
 def test_lipschitz_has_the_penalty_and_the_bound_of_the_paper():

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from bulwarq.circuits import GATES, Circuit, Factor, Slot
 from bulwarq.errors import InputError, LimitError, UnsupportedError
-from bulwarq.settings import Settings, validated
+from bulwarq.settings import settle
 from bulwarq.tensors import unit_rows
 
 Measure = Callable[[Circuit, Tensor, tuple[str, ...], Tensor | None], Tensor]
@@ -31,20 +31,15 @@ _SHIFT_RULES = {
 }
 
 
-class _SpsaSettings(Settings):
-    step: Annotated[float, Field(gt=0, le=math.pi / 2)]
-    directions: PositiveInt
-
-
 @dataclass(frozen=True, kw_only=True)
 class Spsa:
     """Simultaneous perturbation: two circuits a row for each random direction, however many angles."""
 
-    step: float = 0.2
-    directions: int = 1
+    step: Annotated[float, Field(gt=0, le=math.pi / 2)] = 0.2
+    directions: PositiveInt = 1
 
     def __post_init__(self) -> None:
-        vars(self).update(validated(_SpsaSettings, **vars(self)))
+        settle(self)
 
 
 Method = Literal["parameter-shift"] | Spsa

@@ -73,7 +73,8 @@ def audit(
 
     from bulwarq.auditing import relative_threat
     from bulwarq.cli.invocation import invocation
-    from bulwarq.cli.placement import device_named, placed, say_spending
+    from bulwarq.cli.placement import placed, say_spending
+    from bulwarq.models.running import device_named
 
     home = device_named(device)
     models = [

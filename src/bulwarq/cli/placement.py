@@ -2,7 +2,6 @@
 
 from typing import TypeVar
 
-import torch
 from torch import nn
 
 from bulwarq.backends import Backend, by_name
@@ -13,18 +12,6 @@ from bulwarq.models.running import backends_of
 from bulwarq.models.split import SplitModel
 
 M = TypeVar("M", bound=nn.Module)
-
-
-def device_named(name: str | None) -> torch.device | None:
-    """Return the torch device named, once it has shown that it works."""
-    if name is None:
-        return None
-    try:
-        torch.ones(1, device=name).item()
-    except (RuntimeError, AssertionError, ImportError) as error:  # which one depends on how torch was built
-        cause = str(error).partition("\n")[0].partition(". ")[0]
-        raise InputError(f"torch cannot use the device {name!r} ({cause}). Leave out --device.") from error
-    return torch.device(name)
 
 
 def chosen(names: list[str] | None, shots: int | None, budget: int | None, seed: int = 0) -> list[Backend]:

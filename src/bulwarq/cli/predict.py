@@ -25,9 +25,10 @@ def predict(
     allow_same_provider: options.AllowSameProvider = False,
 ) -> None:
     """Write each row's class and probabilities as CSV on standard output."""
-    from bulwarq.cli.placement import device_named, placed, say_spending
+    from bulwarq.cli.placement import placed, say_spending
     from bulwarq.data import csv_text, read_inputs
     from bulwarq.models.outputs import class_probabilities
+    from bulwarq.models.running import device_named
 
     classifier = bq.load(model).requires_grad_(False).to(device_named(device))
     view = placed(classifier, backend, shots, budget, allow_same_provider, seed)

@@ -55,7 +55,8 @@ def split(
     check_outputs([output], [data])
 
     from bulwarq.cli.learning import finish, read
-    from bulwarq.cli.placement import chosen, device_named
+    from bulwarq.cli.placement import chosen
+    from bulwarq.models.running import device_named
 
     backends, home = chosen(backend, shots, budget, seed), device_named(device)
     reading = given(label=label, ignore=ignore, decimal=decimal)

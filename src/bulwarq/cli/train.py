@@ -82,7 +82,8 @@ def train(
     check_outputs([output], [data, start])
 
     from bulwarq.cli.learning import finish, read
-    from bulwarq.cli.placement import device_named, placed
+    from bulwarq.cli.placement import placed
+    from bulwarq.models.running import device_named
 
     home = device_named(device)
     earlier = bq.load(start) if start else None

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
@@ -12,30 +13,22 @@ from torch import Tensor, nn
 from bulwarq.attacks import ascend, frozen
 from bulwarq.models.base import Recipe
 from bulwarq.models.outputs import loss_logits
-from bulwarq.settings import Settings
+from bulwarq.settings import settle
 from bulwarq.threats import Threat, check_threat
 from bulwarq.training.objective import Objective, check_progress
-
-
-class _Options(Settings):
-    steps: PositiveInt
-    ramp: float = Field(ge=0, le=1)
-
-
-class _TradesOptions(_Options):
-    beta: NonNegativeFloat
+from bulwarq.training.outputs import with_both_probabilities
 
 
 @dataclass(frozen=True)
 class _AgainstAttack(Objective):
     threat: Threat
     _: KW_ONLY
-    steps: int = 3
-    ramp: float = 0.1
+    steps: PositiveInt = 3
+    ramp: Annotated[float, Field(ge=0, le=1)] = 0.1
 
     def __post_init__(self) -> None:
         check_threat(self.threat)
-        self._settle(_TradesOptions if isinstance(self, Trades) else _Options)
+        settle(self)
 
     def prepare(self, model: nn.Module, recipe: Recipe) -> Recipe:
         return recipe.model_copy(update={"epochs": 2 * recipe.epochs})
@@ -64,7 +57,8 @@ class Adversarial(_AgainstAttack):
     """
 
     def __call__(self, model: nn.Module, x: Tensor, y: Tensor, progress: float = 1.0) -> Tensor:
-        worst = self._attack(model, x, lambda logits: logits * _odds_slope(logits.detach(), y), progress)
+        with with_both_probabilities(model, x):
+            worst = self._attack(model, x, lambda logits: logits * _odds_slope(logits.detach(), y), progress)
         return super().__call__(model, worst, y)
 
 
@@ -76,13 +70,14 @@ class Trades(_AgainstAttack):
     theirs, the attack starts anywhere in the threat, since the divergence has no gradient at the input.
     """
 
-    beta: float = 6.0
+    beta: NonNegativeFloat = 6.0
 
     def __call__(self, model: nn.Module, x: Tensor, y: Tensor, progress: float = 1.0) -> Tensor:
-        with frozen(model), torch.no_grad():
-            anchor = loss_logits(model(x))
-        worst = self._attack(model, x, lambda logits: _divergence(anchor, logits), progress)
-        clean, attacked = loss_logits(model(torch.cat([x, worst]))).chunk(2)
+        with with_both_probabilities(model, x):
+            with frozen(model), torch.no_grad():
+                anchor = loss_logits(model(x))
+            worst = self._attack(model, x, lambda logits: _divergence(anchor, logits), progress)
+            clean, attacked = loss_logits(model(torch.cat([x, worst]))).chunk(2)
         return F.cross_entropy(clean, y) + self.beta * _divergence(clean, attacked).mean()
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
@@ -20,9 +21,10 @@ from bulwarq.errors import UnsupportedError
 from bulwarq.models.base import Recipe
 from bulwarq.models.layers import Gain
 from bulwarq.models.outputs import class_logits
-from bulwarq.settings import Settings
+from bulwarq.settings import settle
 from bulwarq.threats import Threat, check_threat
 from bulwarq.training.objective import Objective, check_progress
+from bulwarq.training.outputs import with_both_probabilities
 
 _RECIPE = Recipe(epochs=100, batch_size=64, learning_rate=0.01)
 _PROBE = 0.25  # of the way to the worst point, where a difference stands in for the gradient
@@ -31,10 +33,6 @@ _FIXED_SHARPNESS = 30.0
 _CLEAN_WEIGHT = 3.0
 _WORTH_MENDING = 0.1  # of loss; the few rows that `finish` looks at cannot judge less
 _MOST_CURVATURE = 2.0  # in logits; more would drown the data, and Adam would remember it for long
-
-
-class _Options(Settings):
-    sharpness: float | None = Field(ge=1, le=1e4)
 
 
 @dataclass(frozen=True)
@@ -48,15 +46,16 @@ class Certified(Objective):
 
     threat: Threat
     _: KW_ONLY
-    sharpness: float | None = None
+    sharpness: Annotated[float | None, Field(ge=1, le=1e4)] = None
 
     def __post_init__(self) -> None:
         check_threat(self.threat)
-        self._settle(_Options)
+        settle(self)
 
     def __call__(self, model: nn.Module, x: Tensor, y: Tensor, progress: float = 1.0) -> Tensor:
         check_progress(progress)
-        worst, mean, sharpness, clean_loss = self._guaranteed(model, x, y)
+        with with_both_probabilities(model, x):
+            worst, mean, sharpness, clean_loss = self._guaranteed(model, x, y)
         loose, firm = 0.1 / sharpness**2, 0.01 * max(1, 1000 / sharpness)
         return _with_free_offsets(worst, y, mean, loose * (firm / loose) ** progress**4) + clean_loss
 
@@ -128,7 +127,7 @@ class Certified(Objective):
         weights = [weight for weight in model.parameters() if weight.requires_grad]
         best, kept = math.inf, parameters_to_vector(weights).detach()
         for _ in range(8):
-            with torch.enable_grad():
+            with torch.enable_grad(), with_both_probabilities(model, x):
                 worst, mean, *_ = self._guaranteed(model, x, y)
                 rows = [
                     torch.autograd.grad(one, weights, retain_graph=True, materialize_grads=True)

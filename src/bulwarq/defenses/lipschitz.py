@@ -10,12 +10,8 @@ from bulwarq.circuits import Slot
 from bulwarq.errors import UnsupportedError
 from bulwarq.models.base import Recipe
 from bulwarq.models.quantum import QuantumClassifier
-from bulwarq.settings import Settings
+from bulwarq.settings import settle
 from bulwarq.training import Penalty
-
-
-class _Options(Settings):
-    strength: NonNegativeFloat
 
 
 @dataclass(frozen=True)
@@ -25,10 +21,10 @@ class Lipschitz(Penalty):
     Training tracks `bound` under the name "lipschitz_bound". A strength of 0 only tracks it.
     """
 
-    strength: float = 0.2
+    strength: NonNegativeFloat = 0.2
 
     def __post_init__(self) -> None:
-        self._settle(_Options)
+        settle(self)
 
     def penalty(self, model: nn.Module) -> Tensor:
         return self.strength / 4 * _affine(model).encoding_weights().square().sum()

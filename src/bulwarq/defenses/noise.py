@@ -6,14 +6,10 @@ import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 
-from bulwarq.settings import Settings
+from bulwarq.settings import settle
 from bulwarq.tensors import ArrayLike
 from bulwarq.threats import L2
 from bulwarq.training import Objective
-
-
-class _Options(Settings):
-    sigma: NonNegativeFloat
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,12 +20,12 @@ class GaussianNoise(Objective):
     and it spares the features that no attacker can reach.
     """
 
-    sigma: float
+    sigma: NonNegativeFloat
     _: KW_ONLY
     scale: ArrayLike | None = None
 
     def __post_init__(self) -> None:
-        self._settle(_Options)
+        settle(self)
 
     def check(self, model: nn.Module, x: Tensor) -> None:
         self._deviations(model, x)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from bulwarq.backends import Backend
 from bulwarq.data import Dataset
+from bulwarq.errors import InputError
 from bulwarq.models.base import Classifier
 from bulwarq.models.borrowing import hosts_of
 from bulwarq.models.outputs import loss_logits
@@ -24,6 +25,18 @@ class Score(NamedTuple):
 def backends_of(model: object) -> list[Backend]:
     """Return every backend that `model` runs a circuit on."""
     return [part.backend for part in hosts_of(model)]
+
+
+def device_named(name: str | torch.device | None) -> torch.device | None:
+    """Return the torch device named, once it has shown that it works."""
+    if name is None:
+        return None
+    try:
+        torch.ones(1, device=name).item()
+    except (RuntimeError, TypeError, AssertionError, ImportError) as error:  # it varies with the build
+        cause = str(error).partition("\n")[0].partition(". ")[0]
+        raise InputError(f"torch cannot use the device {name!r} ({cause}). Name another, or none.") from error
+    return torch.device(name)
 
 
 @torch.no_grad()

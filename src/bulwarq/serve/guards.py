@@ -13,27 +13,20 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from bulwarq.errors import InputError
-from bulwarq.settings import Settings, validated
-
-
-class _LimitSettings(Settings):
-    max_body_bytes: PositiveInt
-    max_rows: PositiveInt
-    rate: PositiveFloat
-    body_seconds: PositiveFloat
+from bulwarq.settings import settle
 
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     """What one query may hold, the rows a second that all may ask for, and how long a body may take."""
 
-    max_body_bytes: int = 2**20
-    max_rows: int = 1024
-    rate: float = 10_000.0
-    body_seconds: float = 30.0
+    max_body_bytes: PositiveInt = 2**20
+    max_rows: PositiveInt = 1024
+    rate: PositiveFloat = 10_000.0
+    body_seconds: PositiveFloat = 30.0
 
     def __post_init__(self) -> None:
-        vars(self).update(validated(_LimitSettings, **vars(self)))
+        settle(self)
 
 
 @lru_cache(maxsize=16)

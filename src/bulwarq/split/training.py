@@ -17,6 +17,7 @@ from bulwarq.models.base import Recipe
 from bulwarq.models.encoded import Rotation, layout_for
 from bulwarq.models.kernel_head import MAX_CENTRES
 from bulwarq.models.quantum import Qubits
+from bulwarq.models.running import device_named
 from bulwarq.models.sealed import Head, Sealed, SealedConfig, is_stratified
 from bulwarq.models.seeding import seeded
 from bulwarq.models.split import MAX_SHARES, SplitModel
@@ -24,6 +25,7 @@ from bulwarq.models.stiq import Aggregator, Divergence, Outputs, Stiq, StiqConfi
 from bulwarq.settings import Seed, Settings, validated
 from bulwarq.split.budget import check_budgets
 from bulwarq.training import Objective, train
+from bulwarq.training.objective import check_defense
 from bulwarq.training.optimizers import Optimizer, adam
 
 # On more qubits, untrained strongly entangling layers shrink every Z string to the size of the shot noise.
@@ -106,16 +108,11 @@ def train_split(
             sealed["n_centres"] = min(MAX_CENTRES, len(data.x_train))
             sealed["stratified"] = is_stratified(data.schema)
             model = Sealed(data.schema, validated(SealedConfig, shares=shares, **sealed))
-    if device is not None:
-        try:
-            model.to(torch.device(device))
-        except (RuntimeError, TypeError, AssertionError) as error:  # a CPU build of torch asserts
-            raise InputError(f"torch cannot use the device {device!r}: {error}") from error
+    model.to(device_named(device))
     if hosts:
         model = model.on(*hosts, allow_same_provider=allow_same_provider)
+    check_defense(defense)
     if defense is not None:
-        if not isinstance(defense, Objective):
-            raise InputError(f"defense is {defense!r}. Give one of bulwarq.defenses.")
         if isinstance(model, Sealed):
             model.check_private("Training with a defence")
         defense.prepare(model, model.recipe())  # a refusal should come before any circuit is paid for

@@ -3,7 +3,6 @@
 import copy
 import math
 from collections import defaultdict
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -19,9 +18,9 @@ from bulwarq.models.seeding import seeded
 from bulwarq.progress import tracked
 from bulwarq.results.training import History
 from bulwarq.settings import validated
-from bulwarq.training.objective import Objective
+from bulwarq.training.objective import Objective, check_defense
 from bulwarq.training.optimizers import MakeOptimizers, adam, made_by
-from bulwarq.training.outputs import gives_lone_probability, with_both_probabilities
+from bulwarq.training.outputs import PROBED_ROWS, probe, with_both_probabilities
 
 
 class _DivergedError(Exception):
@@ -47,16 +46,16 @@ def train(
     a cosine to zero unless `decay` is False. If the loss stops being finite, the weights go back to the
     last start of an epoch at which it was, and `TrainingError` is raised.
     """
+    check_defense(defense)
     objective = Objective() if defense is None else defense
-    if not isinstance(objective, Objective):
-        raise InputError(f"defense is {defense!r}. Give one of bulwarq.defenses, or several joined by +.")
     like, n_rows = _check_trainable(model, data), len(data.x_train)
     recipe = objective.prepare(model, model.recipe() if isinstance(model, Classifier) else Recipe())
     chosen = given(epochs=epochs, batch_size=batch_size, learning_rate=learning_rate)
     recipe = validated(Recipe, **dict(recipe.for_rows(n_rows)) | chosen)
     objective.check(model, data.x_train)
-    lone = gives_lone_probability(model, data.x_train, data.schema.n_classes, like)
-    reading = with_both_probabilities(model) if lone else nullcontext()
+    first = data.x_train[:PROBED_ROWS].to(like)
+    if not isinstance(model, Classifier):
+        probe(model, first, data.schema.n_classes)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     n_batches = -(-n_rows // recipe.batch_size)
     sound = copy.deepcopy(model.state_dict())
@@ -84,7 +83,7 @@ def train(
         return value * len(rows) / n_rows
 
     try:
-        with seeded(seed, like.device), torch.enable_grad(), reading:
+        with seeded(seed, like.device), torch.enable_grad(), with_both_probabilities(model, first):
             model.train()
             steppers = made_by(optimizers, model, recipe.learning_rate)
             if isinstance(model, Classifier):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from bulwarq.errors import InputError
 from bulwarq.models.base import Recipe
 from bulwarq.models.outputs import loss_logits
-from bulwarq.settings import Settings, validated
+from bulwarq.training.outputs import with_both_probabilities
 
 
 class Objective:
@@ -20,7 +20,8 @@ class Objective:
 
     def __call__(self, model: nn.Module, x: Tensor, y: Tensor, progress: float = 1.0) -> Tensor:
         """Return the loss of a batch. `progress` is the share of training done, for schedules."""
-        return F.cross_entropy(loss_logits(model(x)), y)
+        with with_both_probabilities(model, x):
+            return F.cross_entropy(loss_logits(model(x)), y)
 
     def prepare(self, model: nn.Module, recipe: Recipe) -> Recipe:
         """Refuse a model that this objective cannot train, and adapt the model's default recipe."""
@@ -39,12 +40,14 @@ class Objective:
         """Return figures to record after each epoch."""
         return {}
 
-    def _settle(self, options: type[Settings]) -> None:
-        """Check the fields of a frozen dataclass that `options` names, and keep them in its types."""
-        vars(self).update(validated(options, **{name: vars(self)[name] for name in options.model_fields}))
-
     def __add__(self, other: "Objective") -> "Objective":
         return Combined(self, other) if isinstance(other, Objective) else NotImplemented
+
+
+def check_defense(defense: object) -> None:
+    """Refuse a name, a class or anything else in place of a defence or None."""
+    if not isinstance(defense, Objective | None):
+        raise InputError(f"defense is {defense!r:.60}. Give one of bulwarq.defenses, or several joined by +.")
 
 
 def check_progress(progress: float) -> None:
