@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from scipy import sparse
 from torch import Tensor
 
@@ -67,11 +68,12 @@ def spreading(view: Tensor, draws: Draws) -> Guesses:
     graph = graph + graph.T
     scale = sparse.diags_array(graph.sum(1) ** -0.5)
     graph = (scale @ graph @ scale * _ALPHA).astype(np.float32)
-    spread = sources = draws.known.flatten(0, 1).T.contiguous().numpy()
+    columns, offsets, weights = map(torch.from_numpy, (graph.indices, graph.indptr[:-1], graph.data))
+    spread = sources = draws.known.flatten(0, 1).T.contiguous()
     for step in range(1, 25):
-        spread = graph @ spread
+        # This is graph @ spread, on wider vectors and more threads than SciPy uses.
+        spread = F.embedding_bag(columns, spread, offsets, mode="sum", per_sample_weights=weights)
         spread += sources
         if step in (4, 24):
-            mass = torch.from_numpy(spread)
-            scores = (mass[draws.n_pool :] / mass.sum(0).clamp_min(1e-12)).T
+            scores = (spread[draws.n_pool :] / spread.sum(0).clamp_min(1e-12)).T
             yield f"label spreading ({step} steps)", best_class(scores.unflatten(0, (-1, draws.n_classes)))

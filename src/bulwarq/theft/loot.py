@@ -73,10 +73,12 @@ class Loot:
 
     def shifted(self, rows: Tensor, shifts: Tensor) -> Tensor:
         """Return outputs [runs, rows, observables], each run adding its own `shifts` to the angles."""
-        angles = (self.angles[rows] + shifts[:, None]).flatten(0, 1)
-        start = None if self.start is None else self.start[rows.flatten()]
+        n_rows = len(self.angles)  # a run with few labels draws the same rows many times over
+        pairs, places = (rows + n_rows * torch.arange(len(rows))[:, None]).unique(return_inverse=True)
+        angles = shifts.index_select(0, pairs // n_rows).add_(self.angles.index_select(0, pairs % n_rows))
+        start = None if self.start is None else self.start[pairs % n_rows]
         values = Simulator().expectations(self.circuit, angles, self.observables, state=start)
-        return values.reshape(*rows.shape, -1)
+        return values.index_select(0, places.flatten()).reshape(*rows.shape, -1)
 
 
 def _head(share: QuantumClassifier) -> Callable[[Tensor], Tensor] | None:

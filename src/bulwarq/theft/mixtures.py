@@ -41,9 +41,13 @@ class _Mixture:
         if rows.shape[1] > _DIMENSIONS:
             rows = rows @ torch.svd_lowrank(rows, _DIMENSIONS)[2]
         self.width = rows.shape[1]
-        self.upper = tuple(torch.triu_indices(self.width, self.width))
-        products = rows[:, self.upper[0]] * rows[:, self.upper[1]]
-        self.moments = torch.cat([torch.ones(len(rows), 1), rows, products], 1)
+        i, j = torch.triu_indices(self.width, self.width)
+        self.linear = F.pad(rows, (1, 0), value=1)
+        self.moments = torch.cat([self.linear, rows[:, i] * rows[:, j]], 1)
+        self.second = rows.double().T @ rows.double()
+        self.floor = torch.eye(self.width).double() * 0.01 / self.width
+        places = F.one_hot(torch.stack([i * self.width + j, j * self.width + i]), self.width**2)
+        self.unpacking = places.amax(0).double()  # from an upper triangle to its flat symmetric matrix
 
     def fit(self, seeds: Tensor, *, pinned: bool) -> Iterator[tuple[str, Tensor]]:
         """Start from `seeds` [runs, classes, rows], and yield the log densities after each shape."""
@@ -51,32 +55,40 @@ class _Mixture:
         weights = seeds
         for shape, n_steps in _STEPS.items():
             for _ in range(n_steps):
-                scores = self._step(weights, shape)
+                if shape == "full":
+                    scores = self._full_step(weights)
+                else:
+                    scores = self._shared_step(weights, tied=shape == "tied")
                 weights = torch.threshold_(scores.softmax(1), 1e-12, 0)  # denormals are slow
                 if pinned:
                     weights[run, :, row] = seeds[run, :, row]
             yield shape, scores
 
-    def _step(self, weights: Tensor, shape: str) -> Tensor:
+    def _shared_step(self, weights: Tensor, *, tied: bool) -> Tensor:
+        """Refit components of one covariance, whose log densities differ only by terms linear in the row."""
+        sums = (weights @ self.linear).double()
+        size = sums[..., :1] + 1e-6
+        mean = sums[..., 1:] / size
+        if tied:  # by now each row's weights sum to 1, so the second moments are those of all the rows
+            covariance = (self.second - sums[..., 1:].mT @ mean) / size.sum(1, keepdim=True) + self.floor
+            linear = torch.linalg.solve(covariance, mean.mT).mT
+        else:
+            linear = mean * self.width / 0.2
+        return torch.cat([-0.5 * (linear * mean).sum(-1, keepdim=True), linear], -1).float() @ self.linear.T
+
+    def _full_step(self, weights: Tensor) -> Tensor:
         """Refit the components to `weights` [runs, classes, rows], and return the rows' log densities."""
         sums = (weights @ self.moments).double()
-        count = sums[..., :1] + 1e-6
-        mean = sums[..., 1 : 1 + self.width] / count
-        eye = torch.eye(self.width).double()
-        if shape == "spherical":
-            covariance = (eye * 0.2 / self.width).expand(*mean.shape, -1)
-        else:
-            second = mean.new_empty(*mean.shape, self.width)
-            i, j = self.upper
-            second[..., i, j] = second[..., j, i] = sums[..., 1 + self.width :]
-            size = count[..., None]
-            scatter = second - size * mean[..., None] * mean[..., None, :]
-            floor = eye * 0.01 / self.width
-            covariance = (scatter.sum(1, keepdim=True) / size.sum(1, keepdim=True) + floor).expand_as(scatter)
-            if shape == "full":  # a small component leans on the tied covariance
-                covariance = (scatter + 4 * self.width * covariance) / (size + 4 * self.width) + floor
-        precision = torch.linalg.inv(covariance)
-        linear = (precision @ mean[..., None])[..., 0]
-        constant = -0.5 * ((linear * mean).sum(-1, keepdim=True) + covariance.logdet()[..., None])
-        quadratic = (precision * (0.5 * eye - 1))[..., self.upper[0], self.upper[1]]
+        size = sums[..., :1, None] + 1e-6
+        mean = sums[..., 1 : 1 + self.width] / size[..., 0]
+        second = sums[..., 1 + self.width :] @ self.unpacking
+        scatter = second.unflatten(-1, (self.width, -1)) - size * mean[..., None] * mean[..., None, :]
+        tied = scatter.sum(1, keepdim=True) / size.sum(1, keepdim=True) + self.floor
+        # A small component leans on the tied covariance.
+        root = torch.linalg.cholesky((scatter + 4 * self.width * tied) / (size + 4 * self.width) + self.floor)
+        inverse = torch.linalg.solve_triangular(root, torch.eye(self.width).double(), upper=False)
+        precision = inverse.mT @ inverse
+        linear = (precision * mean[..., None, :]).sum(-1)
+        constant = -(0.5 * linear * mean + root.diagonal(dim1=-2, dim2=-1).log()).sum(-1, keepdim=True)
+        quadratic = -0.5 * precision.flatten(-2) @ self.unpacking.T
         return torch.cat([constant, linear, quadratic], -1).float() @ self.moments.T
