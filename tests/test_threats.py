@@ -68,8 +68,10 @@ def test_no_gradient_means_no_move_and_inner_points_stay(kind):
 def test_omitted_bounds_are_the_models_and_none_means_none():
     model, x = Wrapped(None), torch.tensor([[0.95, 0.5]])
     model.bounds, model.fixed_features = (0, 1), (1,)
-    assert bq.Linf(0.1).for_model(model, x).box(x)[1][0].tolist() == [1, 0.5]
-    assert bq.Linf(0.1, bounds=None).for_model(model, x).box(x)[1][0].tolist() == pytest.approx([1.05, 0.5])
+    assert bq.Linf(0.1).for_model(model, x).around(x).box[1][0].tolist() == [1, 0.5]
+    assert bq.Linf(0.1, bounds=None).for_model(model, x).around(x).box[1][0].tolist() == pytest.approx(
+        [1.05, 0.5]
+    )
 
 
 @pytest.mark.parametrize(
@@ -96,8 +98,8 @@ def test_a_threat_projects_steps_and_samples():
     threat = bq.L2(1).for_model(None, x)
     assert threat.project(x, far)[0].tolist() == pytest.approx([0.6, 0.8])
     assert threat.direction(far)[0].tolist() == pytest.approx([0.6, 0.8])
-    assert threat.distance(x, far) == 5
-    assert 0 < threat.distance(x, threat.sample(x)) <= 1
+    assert threat.around(x).distance(far) == 5
+    assert 0 < threat.around(x).distance(threat.sample(x)) <= 1
 
 
 def test_a_threat_needs_a_model_only_for_the_bounds_that_it_leaves_out():

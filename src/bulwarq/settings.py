@@ -28,7 +28,8 @@ def validated(model: type[M], /, **values: Any) -> M:
 
 def settle(options: object) -> None:
     """Check the fields of a frozen dataclass that are `Annotated` with a rule, and keep them in its types."""
-    rules = _rules_of(type(options))
+    cls: type = type(options)
+    rules = _rules_of(cls)
     vars(options).update(validated(rules, **{name: vars(options)[name] for name in rules.model_fields}))
 
 

@@ -80,14 +80,6 @@ class Threat:
                 )
         return self.for_model(None, x.flatten(1)[:0]).around(x)
 
-    def box(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the lowest and the highest value that each feature can be given."""
-        return self.around(x).box
-
-    def distance(self, x: Tensor, moved: Tensor) -> Tensor:
-        """Return the smallest eps that reaches each moved row, [B]."""
-        return self.around(x).distance(moved)
-
     def project(self, x: Tensor, moved: Tensor) -> Tensor:
         """Return the nearest point to `moved` within reach of `x`."""
         return self.around(x).project(moved)

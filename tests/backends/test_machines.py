@@ -242,3 +242,15 @@ def test_importing_the_backends_loads_no_client_library():
     heavy = {"qiskit", "pennylane", "numba", "filelock"}
     code = f"import sys, bulwarq.backends; sys.exit(bool({heavy} & set(sys.modules)))"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("backend", "error", "message"),
+    [
+        (lambda: Qiskit(FakeManilaV2(), layout=[0, 1, 2]), InputError, r"4 qubits.*layout is \[0, 1, 2\]"),
+        (lambda: PennyLane(qml.device("default.qubit", 3)), LimitError, "only 3 wires"),
+    ],
+)
+def test_a_backend_of_the_wrong_width_is_refused_when_a_model_is_placed(backend, error, message):
+    with pytest.raises(error, match=message):
+        bq.models.hybrid(bq.load_data("iris")).on(backend())

@@ -26,7 +26,7 @@ def inputs(model, n_features, seed, n_rows=12):
 def check_counterexamples(model, x, y, threat, proof):
     points, threat = proof.counterexamples, threat.for_model(model, x)
     assert (model(points).argmax(1) != y[proof.broken]).all()
-    assert (threat.distance(x[proof.broken], points) <= threat.eps * (1 + 1e-5)).all()
+    assert (threat.around(x[proof.broken]).distance(points) <= threat.eps * (1 + 1e-5)).all()
     assert (points.clamp(*threat.bounds) == points).all()
 
 

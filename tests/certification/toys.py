@@ -83,7 +83,7 @@ def lowest_on_grid(model, x, y, threat, points=9):
     threat = threat.for_model(model, x)
     shares = torch.tensor([*itertools.product(np.linspace(0, 1, points), repeat=x.shape[1])]).to(x)
     rows = x.repeat_interleave(len(shares), 0)
-    grid = threat.project(rows, torch.lerp(*threat.box(rows), shares.repeat(len(x), 1)))
+    grid = threat.project(rows, torch.lerp(*threat.around(rows).box, shares.repeat(len(x), 1)))
     return margin_of(model, grid, y.repeat_interleave(len(shares))).view(len(x), -1).amin(1)
 
 

@@ -11,7 +11,7 @@ import bulwarq as bq
 from bulwarq.circuits import GATES, Circuit, Slot, op
 from bulwarq.convert.to_pennylane import PENNYLANE_NAMES
 from bulwarq.convert.to_qiskit import QISKIT_NAMES
-from bulwarq.errors import InputError, UnsupportedError
+from bulwarq.errors import InputError, LimitError, UnsupportedError
 from tests.interop.states import assert_equal_up_to_phase
 from tests.interop.tutorial import value_and_gradients
 from tests.small_data import blobs
@@ -115,7 +115,7 @@ def test_bad_arguments(data):
         bq.to_qasm(torch.nn.Linear(1, 1))
     with pytest.raises(InputError, match="one input of 4"):
         bq.to_qiskit(bq.models.reuploading(data), data.x_test)
-    with pytest.raises(InputError, match="only 1 wires"):
+    with pytest.raises(LimitError, match="only 1 wires"):
         bq.to_pennylane(Circuit(2, []), qml.device("default.qubit", wires=1))
 
 

@@ -339,3 +339,8 @@ def test_a_function_of_numpy_weights_is_trained_and_gives_them_back():
     assert_close(model(x).detach().flatten().numpy(), np.array([classifier(x=row, **back) for row in x]))
     with pytest.raises(InputError, match="every argument but the input"):
         bq.from_pennylane(classifier, x)
+
+
+def test_a_builtin_is_refused():
+    with pytest.raises(InputError, match="calls no QNode"):
+        bq.from_pennylane(torch.sin, torch.rand(3, 2))

@@ -61,6 +61,7 @@ for extra, some in calls.items():
             function(*arguments)
         except bq.errors.MissingExtraError as error:
             assert "pip install" in str(error) and f"[{extra}]" in str(error), error
+            assert ('library="qiskit"' in str(error)) == (function is bq.draw), error
         else:
             sys.exit(f"{function} ran")
 print(bq.load(sys.argv[1])([[0.1] * 6]).tolist())

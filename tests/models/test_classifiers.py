@@ -178,3 +178,12 @@ def test_a_model_is_no_backend():
     model = bq.models.reuploading(blobs())
     with pytest.raises(InputError, match="not a Bulwarq backend"):
         model.on(model)
+
+
+@pytest.mark.parametrize("build", [bq.models.fourier, lambda data: bq.train_split(data, "stiq", epochs=1)])
+def test_a_loss_refuses_labels_that_name_no_class(build):
+    data = blobs()
+    model = build(data)
+    for label in (3, -100):  # torch would skip the row of the second
+        with pytest.raises(InputError, match=f"y is {label} in row 1"):
+            model.loss(data.x_train[:2], [0, label])

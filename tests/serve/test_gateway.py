@@ -11,7 +11,6 @@ import httpx
 import pennylane as qml
 import pytest
 import torch
-from qiskit_aer import AerSimulator
 
 import bulwarq as bq
 from benchmarks.gateway import ask_all, check_replies
@@ -172,10 +171,10 @@ def test_a_failed_share_gives_no_answer_and_the_service_lives_on(pair, error, st
 
 
 def test_the_owners_mistake_is_not_blamed_on_the_client(pair, caplog):
-    host = bq.backends.Qiskit(AerSimulator(), shots=10, layout=[0, 1, 2])
+    host = bq.Simulator(noise=bq.Noise(readout=[0.1]))
     for reply in send(create_app(pair.on(bq.Simulator(), host)), query(), query()):
-        assert (reply.status_code, "layout" in reply.text) == (500, False)
-    assert caplog.text.count("layout is [0, 1, 2]") == 1
+        assert (reply.status_code, "readout" in reply.text) == (500, False)
+    assert caplog.text.count("readout lists 1 qubit") == 1
 
 
 @pytest.mark.parametrize(

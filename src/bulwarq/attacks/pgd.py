@@ -60,22 +60,15 @@ class PGD(Attack):
 
 
 def ascend(
-    model: Model,
-    x: Tensor,
-    threat: Threat,
-    loss: Callable[[Tensor], Tensor],
-    *,
-    steps: int,
-    step_size: float,
-    start: Tensor | None = None,
+    model: Model, x: Tensor, threat: Threat, loss: Callable[[Tensor], Tensor], *, steps: int, step_size: float
 ) -> Tensor:
     """PGD for training loops: raise `loss(model(points))`, and return the last points, shaped like `x`.
 
-    Nothing is checked or judged. `threat` comes from `for_model`. Without a `start`, a random one is
-    drawn from torch's global generator. The model runs in eval mode, and its weights get no gradient.
+    Nothing is checked or judged. `threat` comes from `for_model`. The start is drawn from torch's
+    global generator. The model runs in eval mode, and its weights get no gradient.
     """
     ball = threat.around(x.detach().flatten(1))
-    points = ball.sample() if start is None else ball.project(start.detach().flatten(1))
+    points = ball.sample()
     with frozen(model):
         for _ in range(steps):
             leaf = points.detach().requires_grad_()

@@ -108,6 +108,10 @@ class Device:
         n_jobs = sum(-(-rows // self._rows_per_job(n_groups)) for rows in batches)
         return Cost(n_jobs, sum(batches) * n_groups, sum(batches) * n_groups * (self.shots or 0))
 
+    def check_width(self, n_qubits: int) -> None:
+        """Refuse a number of qubits that cannot run here. Nothing is sent."""
+        self._service.check_width(n_qubits)
+
     def finish(self) -> None:
         """Forget the results returned so far, as the program's end would. No later run resumes from them."""
         with self._lock:

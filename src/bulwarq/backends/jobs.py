@@ -65,6 +65,9 @@ class Service(Protocol):
     max_circuits: int | None  # in one job
     max_executions: int  # circuits times shots, in one job
 
+    def check_width(self, n_qubits: int) -> None:
+        """Refuse a number of qubits that the machine, or the layout on it, cannot take."""
+
     def prepare(self, job: Job) -> None:
         """Compile the job's circuits or refuse them. Nothing is sent."""
 

@@ -8,8 +8,7 @@ import numpy as np
 from bulwarq.backends.jobs import Job, check_reply
 from bulwarq.backends.measurement import Group, Values, in_given_order, turned_to_z
 from bulwarq.circuits import GATES, Circuit, op
-from bulwarq.convert.to_pennylane import check_device, pennylane_observable, pennylane_operations
-from bulwarq.errors import LimitError
+from bulwarq.convert.to_pennylane import check_device, first_wires, pennylane_observable, pennylane_operations
 from bulwarq.extras import needs_extra
 
 with needs_extra("pennylane"):
@@ -47,12 +46,11 @@ class PennyLaneService:
         self.name += f" (noise {zlib.crc32(added.encode()):08x})" if added else ""
         self._replies: dict[str, Any] = {}
 
+    def check_width(self, n_qubits: int) -> None:
+        first_wires(self._device, n_qubits)
+
     def prepare(self, job: Job) -> None:
-        if self._device.wires is not None and len(self._device.wires) < job.circuit.n_qubits:
-            raise LimitError(
-                f"The circuit has {job.circuit.n_qubits} qubits, but {self.name} was made with "
-                f"{len(self._device.wires)} wires. Make the device with more."
-            )
+        self.check_width(job.circuit.n_qubits)
 
     def send(self, job: Job, tag: str, seed: int) -> str:
         n_tapes = 1 if job.circuit.n_slots else len(job.angles)  # no angles, so nothing to broadcast
@@ -79,7 +77,7 @@ class PennyLaneService:
         return in_given_order(job.groups, values)
 
     def _tape(self, job: Job, group: Group) -> Any:
-        wires = list(self._device.wires or range(job.circuit.n_qubits))[: job.circuit.n_qubits]
+        wires = first_wires(self._device, job.circuit.n_qubits)
         if job.shots is None:
             circuit = job.circuit
             readings = [qml.expval(pennylane_observable(o, wires)) for o in group.observables]

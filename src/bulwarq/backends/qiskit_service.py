@@ -82,6 +82,15 @@ class QiskitService:
         self._compile = lru_cache(maxsize=256)(self._transpile)
         self._stand_in = lru_cache(maxsize=16)(self._simulator_for)
 
+    def check_width(self, n_qubits: int) -> None:
+        if n_qubits > (size := self._target.num_qubits or n_qubits):
+            raise LimitError(f"The circuit has {n_qubits} qubits, but {self.name} has {size}.")
+        if self._layout is not None and len(self._layout) != n_qubits:
+            raise InputError(
+                f"The circuit has {n_qubits} qubits, but this backend's layout is {self._layout}. "
+                "Make it with a physical qubit for each."
+            )
+
     def prepare(self, job: Job) -> None:
         with self._compiling:
             for group in job.groups:
@@ -125,21 +134,14 @@ class QiskitService:
         return in_given_order(job.groups, values)
 
     def _transpile(self, circuit: Circuit, group: Group) -> _Compiled:
-        if circuit.n_qubits > (size := self._target.num_qubits or circuit.n_qubits):
-            raise LimitError(f"The circuit has {circuit.n_qubits} qubits, but {self.name} has {size}.")
-        layout = self._layout
-        if layout is not None and len(layout) != circuit.n_qubits:
-            raise InputError(
-                f"The circuit has {circuit.n_qubits} qubits, but this backend's layout is {layout}. "
-                "Make it with a physical qubit for each."
-            )
+        self.check_width(circuit.n_qubits)
         logical, parameters = parameterised_circuit(turned_to_z(circuit, group.basis))
         # Aer 0.18 under Qiskit 2.6 silently binds a controlled rotation's parameter to zero.
         logical = logical.decompose(["crx", "cry", "crz", "cp"])
         logical.add_register(bits := ClassicalRegister(len(group.qubits), "bits"))
         logical.measure(group.qubits, bits)  # before routing, so that each bit follows its logical qubit
         try:
-            compiled = transpile(logical, self._backend, initial_layout=layout, seed_transpiler=0)
+            compiled = transpile(logical, self._backend, initial_layout=self._layout, seed_transpiler=0)
         except QiskitError as error:
             raise BackendError(f"The circuit does not fit {self.name}: {error.message}") from error
         check_alive(compiled, self._target, self.name)

@@ -17,8 +17,8 @@ with needs_extra("qiskit"):
     from qiskit.quantum_info import SparsePauliOp
     from qiskit.transpiler.passes import HighLevelSynthesis
 
-MOST_QUBITS = 32
-MOST_GATES = 200_000
+MAX_QUBITS = 32
+MAX_GATES = 200_000
 
 _GATES = {theirs: ours for ours, theirs in QISKIT_NAMES.items()}
 _IDLE = (Barrier, Delay, IGate, GlobalPhaseGate)
@@ -26,15 +26,13 @@ _IDLE = (Barrier, Delay, IGate, GlobalPhaseGate)
 
 def read_circuit(circuit: QuantumCircuit) -> tuple[Circuit, list[ParameterExpression]]:
     """Return the circuit, without its global phase and final measurements, and each slot's expression."""
-    if not 1 <= circuit.num_qubits <= MOST_QUBITS:
+    if not 1 <= circuit.num_qubits <= MAX_QUBITS:
         raise LimitError(
-            f"The circuit has {circuit.num_qubits} qubits, and an import takes 1 to {MOST_QUBITS}. "
+            f"The circuit has {circuit.num_qubits} qubits, and an import takes 1 to {MAX_QUBITS}. "
             "If it was transpiled for a device, import it as it was before."
         )
-    if _size(circuit, {}) > MOST_GATES:
-        raise LimitError(
-            f"The circuit has more than {MOST_GATES:,} gates, which is the most an import takes."
-        )
+    if _size(circuit, {}) > MAX_GATES:
+        raise LimitError(f"The circuit has more than {MAX_GATES:,} gates, which is the most an import takes.")
     slots: dict[ParameterExpression, Slot] = {}
     measured: set[int] = set()
     operations: list[Operation] = []

@@ -3,7 +3,7 @@
 import re
 
 from bulwarq.arguments import as_path
-from bulwarq.convert.from_qiskit import MOST_QUBITS
+from bulwarq.convert.from_qiskit import MAX_QUBITS
 from bulwarq.errors import FileError, LimitError
 from bulwarq.extras import needs_extra
 from bulwarq.files import PathLike
@@ -31,8 +31,8 @@ def read_qasm(path: PathLike) -> QuantumCircuit:
         raise FileError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
     code = _COMMENTS.sub("", text)
     n_qubits = sum(map(int, _REGISTERS.findall(code)))
-    if n_qubits > MOST_QUBITS:  # before the parser makes an object for each
-        raise LimitError(f"{path} declares {n_qubits} qubits, and an import takes up to {MOST_QUBITS}.")
+    if n_qubits > MAX_QUBITS:  # before the parser makes an object for each
+        raise LimitError(f"{path} declares {n_qubits} qubits, and an import takes up to {MAX_QUBITS}.")
     if not code.strip():
         raise FileError(f"{path} holds no OpenQASM statement. Give a file with a circuit in it.")
     version = 2 if _VERSION_2.search(code) and not re.search(r"OPENQASM\s+3", code) else 3

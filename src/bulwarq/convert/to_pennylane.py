@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from bulwarq.circuits import Circuit, Slot
-from bulwarq.errors import InputError
+from bulwarq.errors import InputError, LimitError
 from bulwarq.extras import needs_extra
 
 with needs_extra("pennylane"):
@@ -49,12 +49,21 @@ def check_device(device: Any) -> None:
         )
 
 
-def pennylane_operations(circuit: Circuit, angles: Any, wires: Sequence[Hashable] | None = None) -> list[Any]:
+def first_wires(device: Any, n_qubits: int) -> list[Hashable]:
+    """Return the device's wire for each qubit, refusing a device that has too few."""
+    wires = list(device.wires or range(n_qubits))[:n_qubits]
+    if len(wires) < n_qubits:
+        raise LimitError(
+            f"The circuit has {n_qubits} qubits, but the device only {len(wires)} wires. Make it with more."
+        )
+    return wires
+
+
+def pennylane_operations(circuit: Circuit, angles: Any, wires: Sequence[Hashable]) -> list[Any]:
     """Return the circuit's operations, which also join the QNode being built, if there is one.
 
-    `angles` is [slots], or [B, slots] for a broadcast batch. Qubit q goes on `wires[q]`, by default q.
+    `angles` is [slots], or [B, slots] for a broadcast batch. Qubit q goes on `wires[q]`.
     """
-    wires = range(circuit.n_qubits) if wires is None else wires
     operations = []
     for operation in circuit.operations:
         values = [angles[..., a.index] if isinstance(a, Slot) else a for a in operation.angles]
@@ -65,7 +74,6 @@ def pennylane_operations(circuit: Circuit, angles: Any, wires: Sequence[Hashable
     return operations
 
 
-def pennylane_observable(letters: str, wires: Sequence[Hashable] | None = None) -> Any:
+def pennylane_observable(letters: str, wires: Sequence[Hashable]) -> Any:
     """Return one of our Pauli strings as PennyLane's operator."""
-    wires = range(len(letters)) if wires is None else wires
     return qml.pauli.string_to_pauli_word(letters, {wire: qubit for qubit, wire in enumerate(wires)})

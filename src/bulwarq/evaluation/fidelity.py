@@ -24,8 +24,8 @@ def state_fidelity(model: QuantumClassifier, x: ArrayLike, adversarial: ArrayLik
         raise InputError(f"x has {len(clean)} rows and adversarial {len(attacked)}. Give one for each.")
 
     def states(rows: Tensor) -> Tensor:
-        features = model.front(rows)
-        return Simulator().states(model.circuit, model.angles(features), state=model.start(features))
+        angles, start = model.encode(rows)
+        return Simulator().states(model.circuit, angles, state=start)
 
     size = max(_AMPLITUDES_AT_ONCE >> model.circuit.n_qubits, 1)
     with frozen(model), torch.no_grad():

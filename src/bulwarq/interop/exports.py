@@ -30,8 +30,7 @@ class PennyLaneModel(nn.Module):
     def _encode(self, x: ArrayLike) -> tuple[Tensor, Tensor | None]:
         x, schema = as_tensor(x, "x"), self.model.schema
         alone = x.shape in (schema.input_shape, (schema.n_features,))  # as a QNode is often called
-        features = self.model.front(self.model.flattened(x[None] if alone else x))
-        return self.model.angles(features), self.model.start(features)
+        return self.model.encode(self.model.flattened(x[None] if alone else x))
 
     def forward(self, x: ArrayLike) -> Tensor:
         measured = torch.stack([value.reshape(-1) for value in self.qnode(x)], -1)
@@ -106,7 +105,7 @@ def draw(
             with needs_extra("qiskit"):
                 import_module("pylatexenc")  # for users who have Qiskit without our extra
         return drawn.draw("mpl") if figure else str(drawn.draw("text"))
-    with needs_extra("pennylane"):
+    with needs_extra("pennylane", instead='pass library="qiskit"'):
         import pennylane as qml
 
     angles, start = _bound(model, x)
@@ -145,9 +144,7 @@ def _bound(model: Exportable, x: ArrayLike | None) -> tuple[Tensor, Tensor | Non
 
 @torch.no_grad()
 def _precise(model: QuantumClassifier, rows: Tensor) -> tuple[Tensor, Tensor | None]:
-    precise = copy.deepcopy(model).cpu().double().eval()
-    features = precise.front(rows)
-    return precise.angles(features), precise.start(features)
+    return copy.deepcopy(model).cpu().double().eval().encode(rows)
 
 
 def _qnode(
@@ -159,15 +156,16 @@ def _qnode(
     with needs_extra("pennylane"):
         import pennylane as qml
 
-    from bulwarq.convert.to_pennylane import check_device, pennylane_observable, pennylane_operations
+    from bulwarq.convert.to_pennylane import (
+        check_device,
+        first_wires,
+        pennylane_observable,
+        pennylane_operations,
+    )
 
     device = qml.device("default.qubit", wires=circuit.n_qubits) if device is None else device
     check_device(device)
-    wires = list(device.wires or range(circuit.n_qubits))[: circuit.n_qubits]
-    if len(wires) < circuit.n_qubits:
-        raise InputError(
-            f"The circuit has {circuit.n_qubits} qubits, but the device only {len(wires)} wires."
-        )
+    wires = first_wires(device, circuit.n_qubits)
 
     def run(x: Any) -> Any:
         angles, start = encode(x)

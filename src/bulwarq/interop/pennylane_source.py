@@ -63,7 +63,12 @@ def _function_weights(weights: Any) -> dict[str, Tensor]:
 
 def _of_input(function: Any, weights: dict[str, Tensor]) -> Callable[[Tensor], Any]:
     """Bind a function's weights. The input goes to the one argument that is left."""
-    arguments = inspect.signature(function).parameters.values()
+    try:
+        arguments = inspect.signature(function).parameters.values()
+    except ValueError as error:
+        raise InputError(
+            f"{function!r:.60} is built in, so it calls no QNode. Give a function that does."
+        ) from error
     named = [
         a for a in arguments if a.name not in weights and a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD)
     ]

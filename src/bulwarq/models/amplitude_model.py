@@ -2,30 +2,25 @@
 
 import torch
 import torch.nn.functional as F
-from pydantic import NonNegativeFloat, PositiveFloat
+from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 
-from bulwarq.circuits import strongly_entangling, z_on_each
 from bulwarq.data import Dataset, Schema
 from bulwarq.data.dataset import check_training_rows
 from bulwarq.engine.memory import check_memory
 from bulwarq.errors import InputError
 from bulwarq.models.base import Recipe
-from bulwarq.models.layers import Scaling, default_qubits, is_table, readout_head
-from bulwarq.models.quantum import Layers, QuantumClassifier, Qubits
+from bulwarq.models.layered import Layered, LayeredConfig, default_qubits
+from bulwarq.models.layers import Scaling, is_table
 from bulwarq.models.seeding import seeded
-from bulwarq.settings import Settings, validated
+from bulwarq.settings import validated
 
 
-class AmplitudeConfig(Settings):
-    n_qubits: Qubits
-    n_layers: Layers
-    logit_scale: PositiveFloat
-    init_scale: NonNegativeFloat
+class AmplitudeConfig(LayeredConfig):
     padding: NonNegativeFloat
 
 
-class Amplitude(QuantumClassifier):
+class Amplitude(Layered):
     """The features are the start amplitudes, and strongly entangling layers follow.
 
     A state has no length and no sign, so x, 2x and -x would be the same input. Where the features leave
@@ -42,17 +37,8 @@ class Amplitude(QuantumClassifier):
                 f"n_qubits is {config.n_qubits}, but {schema.n_features} features need at least "
                 f"{(schema.n_features - 1).bit_length()} qubits as amplitudes."
             )
-        circuit = strongly_entangling(config.n_qubits, config.n_layers)
-        n_measured, head = readout_head(config.n_qubits, schema.n_classes, config.logit_scale)
-        super().__init__(
-            schema,
-            config,
-            front=Scaling(schema.n_features),
-            circuit=circuit,
-            observables=z_on_each(config.n_qubits)[:n_measured],
-            head=head,
-        )
-        self.weight = nn.Parameter(config.init_scale * torch.rand(circuit.n_slots))
+        super().__init__(schema, config)
+        self.weight = nn.Parameter(config.init_scale * torch.rand(self.circuit.n_slots))
 
     def angles(self, features: Tensor) -> Tensor:
         return self.weight.expand(len(features), -1)

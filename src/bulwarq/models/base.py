@@ -14,7 +14,7 @@ from bulwarq.data.schema import Limit, Schema
 from bulwarq.errors import InputError
 from bulwarq.models.outputs import loss_logits
 from bulwarq.settings import Settings
-from bulwarq.tensors import ArrayLike, as_tensor, check_finite
+from bulwarq.tensors import ArrayLike, as_labels, as_tensor, check_finite
 
 _FEW_ROWS, _MANY_ROWS = 400, 10_000
 
@@ -90,8 +90,10 @@ class Classifier(nn.Module, ABC):
 
     def loss(self, x: ArrayLike, y: ArrayLike) -> Tensor:
         """Return what plain training minimises."""
-        logits = loss_logits(self(x))
-        return F.cross_entropy(logits, as_tensor(y, "y").to(logits.device)) + self.penalty(x)
+        return self._cross_entropy(loss_logits(self(x)), y) + self.penalty(x)
+
+    def _cross_entropy(self, logits: Tensor, y: ArrayLike) -> Tensor:
+        return F.cross_entropy(logits, as_labels(y, len(logits), self.schema.n_classes).to(logits.device))
 
     def penalty(self, x: ArrayLike) -> Tensor | float:
         """Return the part of `loss` that training keeps under any defence."""

@@ -55,15 +55,3 @@ class Gain(nn.Module):
 
     def forward(self, values: Tensor) -> Tensor:
         return values * self.factor
-
-
-def default_qubits(schema: Schema) -> int:
-    """Return a qubit for each class, but enough to entangle and few enough to stay quick."""
-    return min(max(schema.n_classes, 4), 8)
-
-
-def readout_head(n_qubits: int, n_classes: int, logit_scale: float) -> tuple[int, nn.Module]:
-    """Return how many qubits to measure, and the head: a qubit a class, or a linear layer if too few."""
-    if n_classes <= n_qubits:
-        return n_classes, Gain(logit_scale)
-    return n_qubits, nn.Sequential(Gain(logit_scale), nn.Linear(n_qubits, n_classes))

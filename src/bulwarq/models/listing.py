@@ -20,7 +20,7 @@ from bulwarq.settings import Settings
 INPUT, WEIGHTS, CONSTANTS, FIRST_STEP = range(4)
 
 # Read and written for one sample. A short file could otherwise ask for any amount of memory.
-MOST_NUMBERS = 2**25
+MAX_NUMBERS = 2**25
 _LONGEST_SIDE = 2**16  # of a kernel, a stride or padding
 
 Numbers = tuple[NonNegativeInt, ...]
@@ -124,8 +124,8 @@ class Listing(Settings):
         read = [self.result, *(number for step in self.steps for number in step.operands.values())]
         total = sum(math.prod(self.operands[number].shape) for number in read)
         total += self.n_inputs + sum(step.size for step in self.steps)
-        if total > MOST_NUMBERS:
-            raise ValueError(f"The program handles more than {MOST_NUMBERS:,} numbers for each sample")
+        if total > MAX_NUMBERS:
+            raise ValueError(f"The program handles more than {MAX_NUMBERS:,} numbers for each sample")
         for number, step in enumerate(self.steps):
             try:
                 fits = self._makes_its_size(step)
@@ -161,7 +161,7 @@ class Listing(Settings):
         result = operator(step.operation)(**tensors, **step.options)
         results = result if isinstance(result, tuple) else [result]
         return (
-            max(map(torch.numel, results)) <= MOST_NUMBERS and results[step.output or 0].numel() == step.size
+            max(map(torch.numel, results)) <= MAX_NUMBERS and results[step.output or 0].numel() == step.size
         )
 
     def _check_operand(self, number: int, sizes: list[int]) -> None:

@@ -10,6 +10,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from bulwarq.backends import Backend, Simulator
+from bulwarq.backends.device import Device
 from bulwarq.circuits import Circuit
 from bulwarq.data import Schema
 from bulwarq.errors import InputError
@@ -72,6 +73,11 @@ class QuantumClassifier(Classifier):
         angles = self.angles(torch.cat([origin, torch.eye(origin.shape[1]).to(origin)]))
         return angles[1:] - angles[:1]
 
+    def encode(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Return the angles and the start amplitudes for checked, flat rows."""
+        features = self.front(rows)
+        return self.angles(features), self.start(features)
+
     def measure(self, features: Tensor) -> Tensor:
         """Run the circuit on the front's output, giving [B, observables]."""
         return self.backend.expectations(
@@ -103,6 +109,8 @@ class QuantumClassifier(Classifier):
     def on(self, backend: Backend) -> Self:
         """Return a view that runs on `backend` and shares this model's weights."""
         check_backend(backend)
+        if isinstance(backend, Device):
+            backend.check_width(self.circuit.n_qubits)
         view = copy.copy(self)
         view.backend = backend
         return view

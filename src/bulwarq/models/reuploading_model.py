@@ -4,27 +4,18 @@ import math
 
 import torch
 import torch.nn.functional as F
-from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
-from bulwarq.circuits import strongly_entangling, z_on_each
 from bulwarq.data import Dataset, Schema
 from bulwarq.data.dataset import check_training_rows
 from bulwarq.models.base import Recipe
-from bulwarq.models.layers import Scaling, default_qubits, is_table, readout_head
-from bulwarq.models.quantum import Layers, QuantumClassifier, Qubits
+from bulwarq.models.layered import Layered, LayeredConfig, default_qubits
+from bulwarq.models.layers import is_table
 from bulwarq.models.seeding import seeded
-from bulwarq.settings import Settings, validated
+from bulwarq.settings import validated
 
 
-class ReuploadingConfig(Settings):
-    n_qubits: Qubits
-    n_layers: Layers
-    logit_scale: PositiveFloat
-    init_scale: NonNegativeFloat
-
-
-class Reuploading(QuantumClassifier):
+class Reuploading(Layered):
     """Strongly entangling layers in which each angle is weight * feature + bias.
 
     Weight i joins feature i mod F to slot i mod S, for i below max(F, S). So features repeat when there
@@ -32,23 +23,14 @@ class Reuploading(QuantumClassifier):
     """
 
     kind = "reuploading"
-    Config = ReuploadingConfig
+    Config = LayeredConfig
     encoding = "affine"
 
-    def __init__(self, schema: Schema, config: ReuploadingConfig) -> None:
-        circuit = strongly_entangling(config.n_qubits, config.n_layers)
-        n_measured, head = readout_head(config.n_qubits, schema.n_classes, config.logit_scale)
-        observables = z_on_each(config.n_qubits)[:n_measured]
-        super().__init__(
-            schema,
-            config,
-            front=Scaling(schema.n_features),
-            circuit=circuit,
-            observables=observables,
-            head=head,
-        )
-        self.weight = nn.Parameter(config.init_scale * torch.rand(max(schema.n_features, circuit.n_slots)))
-        self.bias = nn.Parameter(config.init_scale * torch.rand(circuit.n_slots))
+    def __init__(self, schema: Schema, config: LayeredConfig) -> None:
+        super().__init__(schema, config)
+        n_slots = self.circuit.n_slots
+        self.weight = nn.Parameter(config.init_scale * torch.rand(max(schema.n_features, n_slots)))
+        self.bias = nn.Parameter(config.init_scale * torch.rand(n_slots))
 
     def angles(self, features: Tensor) -> Tensor:
         (n_rows, n_features), n_slots = features.shape, self.circuit.n_slots
@@ -88,7 +70,7 @@ def reuploading(
     table = is_table(data.schema)
     qubits, layers, scale = (default_qubits(data.schema), 16, 12.0) if table else (8, 32, 25.0)
     config = validated(
-        ReuploadingConfig,
+        LayeredConfig,
         n_qubits=qubits if n_qubits is None else n_qubits,
         n_layers=layers if n_layers is None else n_layers,
         logit_scale=scale if logit_scale is None else logit_scale,

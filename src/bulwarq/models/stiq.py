@@ -16,7 +16,7 @@ from bulwarq.errors import InputError
 from bulwarq.models.base import Recipe
 from bulwarq.models.hybrid_model import Hybrid
 from bulwarq.models.split import SplitConfig, SplitModel
-from bulwarq.tensors import ArrayLike, as_tensor
+from bulwarq.tensors import ArrayLike
 
 Aggregator = Literal["mean", "sum", "max", "product"]
 Outputs = Literal["logits", "probabilities"]
@@ -69,8 +69,7 @@ class Stiq(SplitModel):
     def loss(self, x: ArrayLike, y: ArrayLike) -> Tensor:
         """Return the paper's total loss, from one run of each share."""
         logits = self._share_logits(self._measure(self.rows(x)))
-        labels = as_tensor(y, "y").to(logits.device)
-        return F.cross_entropy(self._aggregate(logits), labels) + self._penalty(logits)
+        return self._cross_entropy(self._aggregate(logits), y) + self._penalty(logits)
 
     def penalty(self, x: ArrayLike) -> Tensor:
         """Return the term that keeps the shares apart, to add to a loss of one's own."""

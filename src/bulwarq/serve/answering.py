@@ -54,7 +54,7 @@ def probabilities(model: Classifier, rows: Rows) -> Rows:
         return values.index_put_((finite,), class_probabilities(output[finite])).numpy()
     except Exception as error:
         if isinstance(error, InputError):
-            # The owner's mistakes, such as a wrong layout, are input errors too, but need a real backend.
+            # The owner's mistakes, such as too few rates, are input errors too, but need a real backend.
             (model.on(_Idle()) if isinstance(model, QuantumClassifier | SplitModel) else model)(rows)
         # No traceback: a provider's own message can quote a request, credentials and all.
         _log.error("A batch failed: %s", error if isinstance(error, BulwarqError) else type(error).__name__)

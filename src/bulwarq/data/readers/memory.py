@@ -14,6 +14,7 @@ from bulwarq.data.names import check_same_columns
 from bulwarq.data.readers.parts import from_named_arrays, role_of
 from bulwarq.data.samples import Samples
 from bulwarq.errors import InputError
+from bulwarq.tensors import as_tensor
 
 _TUPLES = {2: ("x", "y"), 4: ("x_train", "y_train", "x_test", "y_test")}
 
@@ -59,7 +60,7 @@ def _from_torch(dataset: Any) -> Samples:
 
 def _array(values: Any, name: str) -> NDArray[Any]:
     if isinstance(values, torch.Tensor):
-        values = values.detach().cpu()
+        values = as_tensor(values, name).detach().cpu()
         values = (values.float() if values.is_floating_point() else values).numpy()
     try:
         array = np.asarray(values)
