@@ -65,6 +65,7 @@ def test_bundled_data_is_all_of_scikit_learns(name, divisor):
     loaded = row_set(torch.cat([data.x_train, data.x_test]), torch.cat([data.y_train, data.y_test]))
     assert loaded == row_set(torch.tensor(bunch.data / divisor).float(), torch.tensor(bunch.target))
     assert data.class_names == tuple(map(str, bunch.target_names))
+    assert name == "digits" or data.schema.feature_names == tuple(map(str, bunch.feature_names))
     assert data.y_test.bincount().tolist() == (np.bincount(bunch.target) / 5).round().tolist()
 
 
