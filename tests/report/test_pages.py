@@ -13,6 +13,7 @@ import bulwarq as bq
 from bulwarq.report import comparing, pictures
 from bulwarq.report.html import audit_page, render
 from bulwarq.report.terminal import summary
+from bulwarq.results.evaluation import Finding
 from bulwarq.text import number, percent, span, visible
 from tests.hostile import CLASSES, COLUMNS
 
@@ -111,6 +112,15 @@ def test_every_result_shows_in_a_notebook(results):
         page = Page(result._repr_html_())
         assert words in page.text
         assert not {"html", "body", "script"} & {tag for tag, _ in page.tags}
+
+
+def test_a_printed_result_is_one_line_with_its_figures(table_audit):
+    evaluation, theft = table_audit.evaluation, table_audit.theft.audits[0]
+    for result, figure in (evaluation, evaluation.robust_accuracy), (theft, theft.headline.thief_accuracy):
+        assert len(str(result)) < 110
+        assert percent(figure) in str(result)
+    doubt = Finding(code="constant", severity="warning", title="It never moves", meaning="", action="")
+    assert "Warning: It never moves" in str(evaluation.model_copy(update={"findings": (doubt,)}))
 
 
 def test_only_what_theft_gains_is_drawn_in_red(split_audits):

@@ -1,5 +1,7 @@
 """What all results share."""
 
+import base64
+import io
 import platform
 from functools import cache
 from importlib import import_module
@@ -17,7 +19,7 @@ from bulwarq.version import __version__
 
 
 def _values(values: Any) -> Tensor:
-    """Read numbers back exactly, or an attacked input could round out of its threat."""
+    """Read numbers back exactly, and in float32 if that holds them."""
     if isinstance(values, Tensor):
         return values
     wide = torch.from_numpy(np.array(values))
@@ -28,10 +30,27 @@ def _reals(values: Any) -> Tensor:
     return torch.from_numpy(np.array(values.tolist() if isinstance(values, Tensor) else values, np.float64))
 
 
+def _packed(inputs: Tensor) -> str:
+    values, file = inputs.detach().cpu(), io.BytesIO()
+    np.savez_compressed(file, x=(values.float() if values.dtype == torch.bfloat16 else values).numpy())
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def _unpacked(inputs: Any) -> Tensor:
+    if not isinstance(inputs, str):
+        return _values(inputs)
+    try:
+        return torch.from_numpy(np.load(io.BytesIO(base64.b64decode(inputs)))["x"])
+    except Exception as error:  # zipfile, zlib and NumPy each raise their own
+        raise ValueError("it is not the base64 of an .npz file with an array x") from error
+
+
 # Tensors in Python and nested lists in JSON. `Reals` are always float64, and may be infinite.
 _AS_LISTS = PlainSerializer(Tensor.tolist, when_used="json")
 Values = Annotated[Tensor, PlainValidator(_values), _AS_LISTS]
 Reals = Annotated[Tensor, PlainValidator(_reals), _AS_LISTS]
+# A batch of inputs, which as decimals would be nearly all of a report. In JSON it is an .npz file in base64.
+Inputs = Annotated[Tensor, PlainValidator(_unpacked), PlainSerializer(_packed, when_used="json")]
 
 
 class Record(BaseModel):

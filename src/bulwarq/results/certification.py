@@ -8,7 +8,16 @@ from pydantic import Field
 from torch import Tensor
 
 from bulwarq.errors import InputError
-from bulwarq.results.base import Interval, Reals, Record, Result, ThreatRecord, Values, binomial_interval
+from bulwarq.results.base import (
+    Inputs,
+    Interval,
+    Reals,
+    Record,
+    Result,
+    ThreatRecord,
+    Values,
+    binomial_interval,
+)
 
 Outcome = Literal["proved", "broken", "undecided"]
 Method = Literal["lipschitz", "angle", "second order", "branch and bound", "misclassified", "attack", "none"]
@@ -61,7 +70,7 @@ class Certification(_Radii):
     outcomes: tuple[Outcome, ...] = Field(repr=False)
     methods: tuple[Method, ...] = Field(repr=False)  # what decided each row; "none" if nothing did
     margin: Reals = Field(repr=False)  # at most the true logit less the best rival's, anywhere within reach
-    counterexamples: Values = Field(repr=False)  # a misclassified input for each broken row, in order
+    counterexamples: Inputs = Field(repr=False)  # a misclassified input for each broken row, in order
     shots_needed: Reals = Field(repr=False)  # to keep the prediction at the row itself; inf if it is wrong
     robust_shots_needed: Reals = Field(repr=False)  # to keep it anywhere within reach; inf without a margin
     lipschitz: Lipschitz | None  # amplitude encoding has none

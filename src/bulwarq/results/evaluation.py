@@ -4,7 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from bulwarq.results.base import Interval, Record, Result, ThreatRecord, Values
+from bulwarq.results.base import Inputs, Interval, Record, Result, ThreatRecord, Values
+from bulwarq.text import counted, percent
 
 
 class Finding(Record):
@@ -55,27 +56,27 @@ class Evaluation(Result):
     """
 
     protocol: str
-    threat: ThreatRecord = Field(repr=False)
+    threat: ThreatRecord
     clean_accuracy: float
     clean_interval: Interval
     robust_accuracy: float
     robust_interval: Interval
     findings: tuple[Finding, ...]
-    draws: int = Field(repr=False)
-    class_names: tuple[str, ...] = Field(repr=False)
-    per_class: tuple[ClassResult, ...] = Field(repr=False)  # the classes that have samples
-    curve: tuple[CurvePoint, ...] = Field(repr=False)  # from 0 to twice eps, and never rising
-    stages: tuple[Stage, ...] = Field(repr=False)
+    draws: int
+    class_names: tuple[str, ...]
+    per_class: tuple[ClassResult, ...]  # the classes that have samples
+    curve: tuple[CurvePoint, ...]  # from 0 to twice eps, and never rising
+    stages: tuple[Stage, ...]
 
     # One entry a sample.
-    labels: Values = Field(repr=False)
-    predictions: Values = Field(repr=False)
-    adversarial: Values = Field(repr=False)  # the worst input found, shaped like x
-    adversarial_predictions: Values = Field(repr=False)
-    robust: Values = Field(repr=False)
-    broken_by: tuple[str | None, ...] = Field(repr=False)  # "clean": wrong unattacked; None: robust
-    breaking_eps: tuple[float | None, ...] = Field(repr=False)  # the smallest found, up to twice eps
-    fidelity: Values | None = Field(default=None, repr=False)  # clean to attacked state, if amplitude-encoded
+    labels: Values
+    predictions: Values
+    adversarial: Inputs  # the worst input found, shaped like x
+    adversarial_predictions: Values
+    robust: Values
+    broken_by: tuple[str | None, ...]  # "clean": wrong unattacked; None: robust
+    breaking_eps: tuple[float | None, ...]  # the smallest found, up to twice eps
+    fidelity: Values | None = None  # clean to attacked state, if amplitude-encoded
 
     @property
     def n_samples(self) -> int:
@@ -90,6 +91,15 @@ class Evaluation(Result):
     def warnings(self) -> list[Finding]:
         """The findings that mean that the figures may flatter the model."""
         return [finding for finding in self.findings if finding.severity == "warning"]
+
+    def __repr__(self) -> str:
+        figures = (
+            f"<Evaluation at {self.threat.norm} eps {self.threat.eps:g} on {counted(self.n_samples, 'row')}: "
+            f"{percent(self.clean_accuracy)} clean, {percent(self.robust_accuracy)} under attack"
+        )
+        return figures + "".join(f". Warning: {finding.title}" for finding in self.warnings) + ">"
+
+    __str__ = __repr__
 
 
 class Transfer(Result):

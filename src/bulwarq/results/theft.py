@@ -4,6 +4,7 @@ from typing import Literal
 
 from bulwarq.errors import InputError
 from bulwarq.results.base import Interval, Record, Result
+from bulwarq.text import counted, percent
 
 Access = Literal["circuit", "circuit and head", "all circuits", "all circuits and heads"]
 
@@ -107,3 +108,12 @@ class TheftAudit(Result):
         if access not in curves:
             raise InputError(f"This audit has no curve for {access!r}. Choose from {list(curves)}.")
         return curves[access]
+
+    def __repr__(self) -> str:
+        gain = self.headline
+        return (
+            f"<TheftAudit: with {counted(gain.labels, 'label')} a class, a thief reaches "
+            f"{percent(gain.thief_accuracy)} with the circuits and {percent(gain.control_accuracy)} without>"
+        )
+
+    __str__ = __repr__
