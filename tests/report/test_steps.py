@@ -9,7 +9,7 @@ import pytest
 import bulwarq as bq
 from bulwarq.auditing import Audit
 from bulwarq.cli import main
-from bulwarq.report import steps
+from bulwarq.report import comparing, steps
 from tests.hostile import write_table
 
 OWN_MODULE = "import torch\ndef build(): return torch.nn.Linear(4, 3)"
@@ -45,6 +45,26 @@ def test_commands_run_and_keep_the_columns_and_every_earlier_model():
     schemas = [bq.load(path).schema for path in Path().glob("*.safetensors")]
     assert [(schema.n_features, schema.fixed_features) for schema in schemas] == [(3, (2,))] * 5
     assert Path("sealed.safetensors").read_bytes() == first
+
+
+def test_no_suggestion_replaces_a_file():
+    run("bulwarq train iris --layers 1 --epochs 1 -o m.safetensors")
+    audit = audited("m.safetensors iris")
+    for stem in "m-hardened", "m-hardened-2", "certified", "sealed":
+        Path(f"{stem}.safetensors").touch()
+    outputs = [step(audit).code.split()[-1] for step in (steps.harden, steps.prove, steps.seal)]
+    assert outputs == ["m-hardened-3.safetensors", "certified-2.safetensors", "sealed-2.safetensors"]
+
+
+def test_a_study_is_led_to_defences_and_then_to_proofs():
+    grid = Path("grid.toml")
+    grid.write_text('data.iris = {}\nmodels.fourier.epochs = 1\nthreats.near = {norm = "l2", eps = 0.05}\n')
+    step = comparing.next_step(bq.run_study(grid, "out", workers=1))
+    assert step.advice in Path("out/report.html").read_text("utf-8")
+    grid.write_text(grid.read_text() + step.code)
+    study = bq.run_study(grid, "out", workers=1)
+    assert (study.reused, study.computed, study.failures) == (2, 2, ())
+    assert '"proof"' in comparing.next_step(study).advice
 
 
 def test_a_sealed_model_can_be_hardened_and_served(mocker):

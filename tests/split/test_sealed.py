@@ -69,7 +69,8 @@ def test_a_head_that_learns_from_a_stratified_split_at_home_can_still_be_hosted(
     pair = bq.train_split(data)
     pair.on(provider)(data.x_test)
     pair.fit(bq.load_data("iris")).on(provider)(data.x_test)
-    assert provider.received[:2] == provider.received[2:]
+    first, second, *later = provider.received
+    assert later == [first, second]
     assert [split.stratified for split in pair.schema.splits] == [False, True]
 
 

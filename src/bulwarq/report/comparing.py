@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from bulwarq import text
 from bulwarq.report.figures import PALETTE, Series, line_figure, matrix_figure
+from bulwarq.report.steps import Step
 from bulwarq.report.words import NORMS
 from bulwarq.results.study import Curve, Mean, Remark, Study
 
@@ -75,6 +76,18 @@ def extremes(study: Study, measure: str) -> Iterator[tuple[str, dict[str, str]]]
             if values := list(holders):
                 setting = f"{data}, {threat_name(study, threat)}" if threat else data
                 yield setting, {value: _first_of(holders[value]) for value in (values[0], values[-1])}
+
+
+def next_step(study: Study) -> Step:
+    """Say what the study file should gain, to get from attacked models to defended and proved ones."""
+    again = "and run it again. Only the new steps run."
+    if all(row.cell.defense == "none" for row in study.measurements):
+        norm, eps = next(iter(study.threats.values()))
+        tables = f'[defenses.none]\n[defenses.adversarial]\nnorm = "{norm}"\neps = {eps}'
+        return Step(f"Give the study these defences, {again}", tables)
+    if all(row.measure != "certified_accuracy" for row in study.measurements):
+        return Step(f'An attack that fails proves nothing. Put "proof" in the measure list, {again}')
+    return Step("Each trained model is in the folder models, for bulwarq audit, predict and serve.")
 
 
 def _first_of(variants: list[str]) -> str:

@@ -1,6 +1,8 @@
 """What to run after an audit: commands if it came from one, and otherwise Python."""
 
+import itertools
 import math
+import os
 import shlex
 from pathlib import PurePath
 from typing import NamedTuple
@@ -27,7 +29,7 @@ def harden(audit: AuditRecord) -> Step:
     if ".py:" in run.model:  # the command line cannot save a module of the user's own
         advice = "Train your module with bq.defenses.Adversarial as its loss. This trains one to compare."
         return _training(audit, advice, _new_model("train", run, "hardened", *options))
-    output = f"{PurePath(run.model).stem}-hardened.safetensors"  # so no earlier model is written over
+    output = _unused(f"{PurePath(run.model).stem}-hardened")
     return _training(audit, advice, _command("train", *run.data, "--from", run.model, *options, "-o", output))
 
 
@@ -58,7 +60,8 @@ def guard(audit: AuditRecord, opening: str) -> Step:
 def seal(audit: AuditRecord) -> Step:
     advice = "Before you host a model, train a sealed one"
     if audit.invocation is None:
-        return Step(f"{advice}, on data loaded with stratify=False.", "pair = bq.train_split(data)")
+        advice += ". Load its data with stratify=False, or it will refuse a remote backend."
+        return Step(advice, "pair = bq.train_split(data)")
     return Step(f"{advice}.", _new_model("split", audit.invocation, "sealed"))
 
 
@@ -83,9 +86,13 @@ def _python(audit: AuditRecord, code: str) -> str:
 
 
 def _new_model(command: str, run: Invocation, stem: str, *options: str) -> str:
-    """Return a command that saves a model under another name than the one audited."""
-    output = f"{stem}{'-2' if PurePath(run.model).stem == stem else ''}.safetensors"
-    return _command(command, *run.new_data, *options, "-o", output)
+    return _command(command, *run.new_data, *options, "-o", _unused(stem))
+
+
+def _unused(stem: str) -> str:
+    """Return a name that no file here has, since a command replaces its output without asking."""
+    names = (f"{stem}{f'-{n}' if n > 1 else ''}.safetensors" for n in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
 
 
 def _command(*words: str) -> str:
