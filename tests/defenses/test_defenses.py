@@ -102,6 +102,12 @@ def test_in_ones_own_loop_a_lone_probability_has_the_loss_of_its_logit(defense):
     assert losses[1] == pytest.approx(losses[0], rel=1e-4)
 
 
+def test_a_scripted_probability_is_read_as_one():
+    model = nn.Sequential(linear(), nn.Sigmoid())
+    loss = Objective()(torch.jit.script(model), X, Y % 2)
+    assert loss.item() == pytest.approx(F.binary_cross_entropy(model(X)[:, 0], (Y % 2).float()).item())
+
+
 def test_noise_has_its_size_in_input_units_and_is_not_clipped():
     model, seen, x = linear(3), [], torch.zeros(20_000, 5)
     model.bounds, model.fixed_features = (0, 1), (4,)

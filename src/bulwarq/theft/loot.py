@@ -31,8 +31,7 @@ class Loot:
 
     @classmethod
     def of(cls, share: QuantumClassifier, rows: Tensor) -> Self:
-        features = share.front(rows)
-        angles, start = share.angles(features), share.start(features)
+        angles, start = share.encode(rows)
         return cls(
             share.circuit,
             share.observables,

@@ -53,7 +53,7 @@ def with_both_probabilities(model: nn.Module, x: Tensor) -> Iterator[None]:
         return both_probabilities(output.clamp(0, 1)) if _probed[model][0] else output
 
     if _gives_lone_probability(model, x):
-        with model.register_forward_hook(complete):
+        with nn.Module.register_forward_hook(model, complete):  # a scripted module disowns the method
             yield
     else:
         yield
