@@ -156,3 +156,10 @@ def test_rows_that_the_model_was_trained_on_are_not_scored():
     pair = bq.train_split(bq.load_data("iris", stratify=False))
     with pytest.raises(bq.errors.InputError, match="another split"):
         bq.audit_theft(pair, bq.load_data("iris"), **QUICK)
+
+
+def test_the_control_tries_many_random_encodings_where_the_encoding_is_trained():
+    data = bq.load_data("symbols")
+    result = bq.audit_theft(bq.models.reuploading(data, n_qubits=4), data, labels=[1])
+    assert "the angles of random circuit" in result.headline.control
+    assert result.placebo < 0.01

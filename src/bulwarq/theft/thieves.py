@@ -33,14 +33,18 @@ def learners(view: Tensor, draws: Draws, subject: str) -> Guesses:
 
 
 def lottery(circuits: Iterable[Loot], inputs: Tensor, draws: Draws) -> Guesses:
-    """Cluster through many random circuits, as anyone can.
+    """Cluster and spread labels through many random circuits, as anyone can.
 
-    Now and then a circuit tips the clustering into the true classes by luck. A control with few such
-    tickets would lose to a lucky placebo, and the luck would pass for theft.
+    Now and then a circuit tips the clustering into the true classes, or its encoding weighs the features
+    well, by luck. A control with few such tickets would lose to a lucky placebo, and luck would
+    pass for theft.
     """
     for number, loot in enumerate(circuits, 1):
         view = standardised(_side_by_side(inputs, loot.outputs))
         yield from _on(f"the inputs with the outputs of random circuit {number}", clusters(view, draws))
+        if loot.learned_encoding:
+            view = standardised(loot.angles)
+            yield from _on(f"the angles of random circuit {number}", spreading(view, draws))
 
 
 def thieves(
