@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import json
 import re
 import signal
@@ -236,6 +237,19 @@ def test_without_a_token_only_loopback_is_served(pair, monkeypatch):
     for token in ("", "short"):
         with pytest.raises(InputError, match="16 or more"):
             Server(pair, token=token)
+
+
+def test_one_thread_answers_every_batch_and_ends_with_its_service(pair):
+    threads, backend = set(), bq.Simulator()
+    real = backend.expectations
+    backend.expectations = lambda *a, **k: threads.add(threading.current_thread()) or real(*a, **k)
+    app = create_app(pair.on(backend))
+    assert [statuses(app, query()) for _ in range(3)] == [[200]] * 3
+    (thread,) = threads
+    del app
+    gc.collect()
+    thread.join(10)
+    assert not thread.is_alive()
 
 
 def test_the_service_describes_itself(pair, iris):

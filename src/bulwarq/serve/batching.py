@@ -1,9 +1,11 @@
 """Running concurrent queries as one batch."""
 
 import asyncio
+import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from queue import SimpleQueue
 from threading import Thread
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ from starlette.exceptions import HTTPException
 from bulwarq.errors import InputError
 
 Rows = NDArray[Any]
+_Jobs = SimpleQueue[tuple[Rows, Future[Rows]] | None]
 
 
 class _Query(NamedTuple):
@@ -29,6 +32,7 @@ class Batcher:
         self._waiting: deque[_Query] = deque()
         self._n_waiting_rows = 0
         self._worker: asyncio.Task[None] | None = None
+        self._jobs: _Jobs | None = None
 
     async def __call__(self, rows: Rows) -> Rows:
         if self._n_waiting_rows + len(rows) > self._max_waiting_rows:
@@ -65,14 +69,21 @@ class Batcher:
 
     def _in_thread(self, rows: Rows) -> asyncio.Future[Rows]:
         """Predict off the event loop. A daemon, unlike a pool's worker, lets the server stop mid-job."""
+        if self._jobs is None:  # one thread serves for good, since a new one must set up torch's own again
+            self._jobs = SimpleQueue()
+            Thread(target=_predict_each, args=(self._predict, self._jobs), daemon=True).start()
+            weakref.finalize(self, self._jobs.put, None).atexit = False
         future: Future[Rows] = Future()
         future.set_running_or_notify_cancel()
-
-        def run() -> None:
-            try:
-                future.set_result(self._predict(rows))
-            except Exception as error:
-                future.set_exception(error)
-
-        Thread(target=run, daemon=True).start()
+        self._jobs.put((rows, future))
         return asyncio.wrap_future(future)
+
+
+def _predict_each(predict: Callable[[Rows], Rows], jobs: _Jobs) -> None:
+    while job := jobs.get():
+        rows, future = job
+        try:
+            future.set_result(predict(rows))
+        except Exception as error:
+            future.set_exception(error)
+        del job, rows, future  # an error's traceback would keep the batcher, and so this thread, alive
