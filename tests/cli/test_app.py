@@ -161,3 +161,11 @@ main("predict m iris --backend disk --shots 1 --budget 150".split())
     assert failed == resumed
     assert (resumed[1], fresh[1]) == (1, 2)
     assert fresh[0] != resumed[0]
+
+
+def test_training_on_bundled_data_loads_no_library_that_it_does_not_use():
+    code = "import sys; from bulwarq.cli import main\ntry: main()\nfinally: print(*sys.modules)"
+    words = [sys.executable, "-c", code, "train", "iris", "-o", "m", "--epochs", "1"]
+    loaded = subprocess.run(words, capture_output=True, text=True, check=True).stdout.split()
+    assert "torch" in loaded
+    assert not {"sklearn", "pandas", "matplotlib", "scipy.stats"} & set(loaded)

@@ -1,5 +1,7 @@
 """The table of commands, and what turns errors into exit codes."""
 
+import atexit
+import gc
 import io
 import sys
 import traceback
@@ -49,6 +51,10 @@ def _overview(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command, and exit with 0 if done, 1 for a missed threshold, 2 for bad input or 3 for a crash."""
+    if arguments is None:  # the process is ours
+        # Full collections, while importing and on exit, would walk all of torch's objects and free nothing.
+        gc.set_threshold(2000, 10, 100)
+        atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe's encoding may lack a letter of a name
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():

@@ -33,16 +33,20 @@ def predict(
     classifier = bq.load(model).requires_grad_(False).to(device_named(device))
     view = placed(classifier, backend, shots, budget, allow_same_provider, seed)
     inputs = read_inputs(data, view.schema, label=label, ignore=ignore or (), decimal=decimal)
-    names, files = view.class_names, iter(inputs.files)
+    names = view.class_names
+    # Only text needs quoting, and the CSV writer would take longer over the numbers than the model does.
+    classes = [csv_text([[name]])[:-1] for name in names]
+    files = (csv_text([[file]])[:-1] for file in inputs.files)
     # The header waits for the first rows, so that a file that is refused gives no output at all.
     text = csv_text([["file"] * bool(inputs.files) + ["prediction", *(f"p({name})" for name in names)]])
+    line = "%s," * bool(inputs.files) + "%s" + ",%.6f" * len(names) + "\n"
     for chunk in inputs:
         for x in chunk.split(_ROWS_A_CALL):
             chances = class_probabilities(view(x))
             columns = [list(islice(files, len(x)))] if inputs.files else []
-            columns += [[names[k] for k in chances.argmax(1).tolist()]]
-            columns += chances.round(decimals=6).T.tolist()
-            echo((text + csv_text(zip(*columns, strict=True))).encode(), nl=False)
+            columns += [[classes[k] for k in chances.argmax(1).tolist()]]
+            columns += chances.T.tolist()
+            echo((text + "".join(line % row for row in zip(*columns, strict=True))).encode(), nl=False)
             text = ""
     echo(text.encode(), nl=False)
     say_notes(inputs.notes)

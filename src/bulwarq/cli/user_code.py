@@ -1,5 +1,7 @@
 """Building a model from a Python file that the user names, as in my_model.py:build."""
 
+import atexit
+import gc
 import importlib.util
 import sys
 import traceback
@@ -28,6 +30,7 @@ def build_model(file: Path, function: str) -> "nn.Module":
 
     if not file.is_file():
         raise FileError(f"There is no file {file}.")
+    atexit.unregister(gc.freeze)  # the user's objects may need the last collection, to flush their files
     # A name of our own, since a file called torch.py or model.py must not replace a loaded module.
     spec = importlib.util.spec_from_file_location(f"_audited_{file.stem}", file.absolute())
     assert spec

@@ -13,7 +13,6 @@ from bulwarq.errors import InputError
 from bulwarq.files import PathLike, check_outputs, write_atomically
 from bulwarq.progress import tracked
 from bulwarq.report import PAGE
-from bulwarq.report.html import render
 from bulwarq.results.study import Cell, Measurement, Remark, Study
 from bulwarq.settings import Settings, validated
 from bulwarq.study.grid import Step, load_all, source_of, steps_of, without
@@ -79,6 +78,8 @@ def run_study(
         notes={name: data.notes for name, data in datasets.items()},
         measurements=[row for step, outcome in done for row in _named(step, outcome)],
     )
+    from bulwarq.report.html import render  # it loads matplotlib, which workers do not need
+
     rows = [(*cell, *rest) for cell, *rest in study.measurements]
     write_atomically(folder / TABLE, csv_text([(*Cell._fields, *Measurement._fields[1:]), *rows]).encode())
     write_atomically(folder / PAGE, render("study_page.html", study=study).encode())
