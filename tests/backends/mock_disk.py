@@ -17,6 +17,9 @@ class DiskProvider:
     def tags(self):
         return self.path.read_text().split() if self.path.exists() else []
 
+    def check_width(self, n_qubits):
+        pass
+
     def prepare(self, job):
         pass
 

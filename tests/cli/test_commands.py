@@ -288,3 +288,10 @@ def test_a_sealed_model_is_compared_on_rows_that_neither_model_saw(bulwarq, pair
     err = bulwarq("audit", "sealed", "iris", "--before", pair, "--out", "r", "--no-theft").err
     one, other = (bq.load_data("iris", stratify=way).x_test.tolist() for way in (True, False))
     assert f"its {sum(row in other for row in one)} held-out rows" in err
+
+
+def test_a_threshold_is_suggested_only_where_none_was_given(bulwarq):
+    bulwarq("train", "iris", "-o", "m")
+    words = "audit", "m", "iris", "--eps", 0.001, "--no-theft", "--out", "r"
+    assert "--min-certified-accuracy" in bulwarq(*words).out
+    assert "--min-certified-accuracy" not in bulwarq(*words, "--min-certified-accuracy", 0.5).out

@@ -88,7 +88,7 @@ def audit(
     result = bq.audit(views[0], dataset, threat, before=views[1] if before else None, theft=theft, seed=seed)
     run = invocation(model, data, dataset.schema, reading, eps=eps, norm=norm)
     result = result.model_copy(update={"invocation": run})
-    show_audit(result, result.save(out))
+    show_audit(result, result.save(out), guarded="certified" in thresholds)
     for view in views:
         say_spending(view)
     if failures := _failures(result, thresholds):

@@ -22,11 +22,15 @@ def say_notes(notes: Iterable[str]) -> None:
         say(f"Note: {note}")
 
 
-def show_audit(audit: "AuditRecord", page: Path) -> None:
-    """Print the verdict, the figures, what to run next, and where the report is."""
+def show_audit(audit: "AuditRecord", page: Path, *, guarded: bool = False) -> None:
+    """Print the verdict, the figures, what to run next, and where the report is.
+
+    A `guarded` audit has a threshold for proofs already, so none is suggested.
+    """
     from rich.console import Console
 
     from bulwarq.report.terminal import next_steps, summary
 
     Console().print(summary(audit))
-    echo("\n".join([*next_steps(audit), "", visible(f"The report is in {page}")]))
+    steps = [step for step in next_steps(audit) if not (guarded and "--min-certified-accuracy" in step)]
+    echo("\n".join([*steps, "", visible(f"The report is in {page}")]))
