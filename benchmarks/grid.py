@@ -18,7 +18,7 @@ import pandas as pd
 from benchmarks.race import LIBRARIES, case_of, run
 from bulwarq.circuits import Circuit, Slot, ansatz, op
 
-LAYERS = {2: 3, 6: 5, 11: 3, 16: 2, 20: 2, 24: 1}  # by number of qubits
+LAYERS = {2: 4, 5: 6, 9: 4, 13: 3, 16: 3, 19: 2, 24: 1}  # by number of qubits
 BATCHES = 1, 20, 256, 10_000
 LIMIT = 10.0  # seconds
 ENOUGH = 0.04  # seconds after which a library that goes row by row has spread its fixed costs
@@ -58,6 +58,7 @@ def families(n_qubits):
     yield "amplitude", entangling, {"entangling_layers": n_layers, "amplitudes": True}
     for number in 6, 9, 14:
         yield f"circuit {number}", ansatz(number, n_qubits, n_layers), {}
+    yield "circuit 9, all read", ansatz(9, n_qubits, n_layers), {"n_measured": n_qubits}  # no gate to skip
     yield "ZZ map", zz_feature_map(n_qubits, n_layers), {}
     yield "QASM", imported_qasm(n_qubits, n_layers), {}
 

@@ -22,18 +22,19 @@ class Case(NamedTuple):
     dtype: str
     amplitudes: bool = False
     entangling_layers: int = 0  # set if the gates are exactly strongly entangling layers
+    n_measured: int = 4
 
     @property
     def measured(self):
-        return range(min(4, self.n_qubits))
+        return range(min(self.n_measured, self.n_qubits))
 
     def inputs(self):
         """Seeded angles and start amplitudes, whose first rows do not depend on the size of the batch."""
         n_slots = sum(len(slots) for _, _, slots in self.gates)
-        angles = np.random.default_rng(2027).uniform(-np.pi, np.pi, (self.n_rows, n_slots))
+        angles = np.random.default_rng(4099).uniform(-np.pi, np.pi, (self.n_rows, n_slots))
         if not self.amplitudes:
             return angles.astype(self.dtype), None
-        start = np.random.default_rng(1).random((self.n_rows, 2**self.n_qubits))
+        start = np.random.default_rng(4111).random((self.n_rows, 2**self.n_qubits))
         start /= np.linalg.norm(start, axis=1, keepdims=True)
         return angles.astype(self.dtype), start.astype(self.dtype)
 

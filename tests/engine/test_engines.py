@@ -104,9 +104,9 @@ def test_only_the_light_cone_of_the_observables_is_simulated():
 
 
 @pytest.mark.parametrize("name", ANSATZES)
-@pytest.mark.parametrize("n_qubits", [1, 2, 5])
+@pytest.mark.parametrize("n_qubits", [1, 2, 5, 10])
 def test_layered_circuits_match_the_portable_engine(name, n_qubits):
-    circuit = ansatz(name, n_qubits, 3)
+    circuit = ansatz(name, n_qubits, 3 if n_qubits < 10 else 2)
     angles, observables = random_angles(circuit, 2, 0), z_on_each(n_qubits)[:2]
     ours, theirs = (
         with_gradients(s.expectations(circuit, angles, observables), angles) for s in (FAST, PORTABLE)

@@ -157,7 +157,7 @@ def build(itemsize: int) -> Any:
             else:
                 partner = row ^ 2 * sweep["base"]
                 x, y = state[partner], state[partner + 1]
-                if sweep["odd"]:
+                if sweep["pattern"]:
                     x, y = y, -x
                 if reverse:
                     adjoint[row] += (a + c) * x

@@ -237,7 +237,7 @@ def unphase(state: Any, adjoint: Any, inner: Half, outer: Half) -> None:
 @inlined
 def _partner(state: Any, address: int, sweep: Any) -> Any:
     value = load(state, at(address ^ sweep.base))
-    return -1.0 * quarter(value, 0) if sweep.odd else value
+    return -1.0 * quarter(value, 0) if sweep.pattern else value
 
 
 @compiled
