@@ -30,12 +30,17 @@ def check():
     for n_qubits in range(1, 12):
         circuit, observables = random_circuit(n_qubits, n_qubits), random_observables(n_qubits, n_qubits)
         for dtype, tolerance in (torch.float64, 1e-10), (torch.float32, 1e-4):
-            angles, state = random_angles(circuit, 5, n_qubits, dtype), random_state(5, n_qubits)
+            angles, state = random_angles(circuit, 11, n_qubits, dtype), random_state(11, n_qubits)
             ours, theirs = (
-                with_gradients(
-                    s.expectations(circuit, angles.cuda(), observables, state=state).cpu(), angles, state
-                )
-                for s in (KERNEL, PORTABLE)
+                [
+                    with_gradients(output.cpu(), angles, state)
+                    for start in (None, state)
+                    for output in (
+                        simulator.expectations(circuit, angles.cuda(), observables, state=start),
+                        simulator.states(circuit, angles.cuda(), state=start),
+                    )
+                ]
+                for simulator in (KERNEL, PORTABLE)
             )
             torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)
     print(f"The kernel agrees with the portable engine on {torch.cuda.get_device_name()}.")

@@ -15,6 +15,8 @@ ArrayLike = Any  # a tensor, a NumPy array, or nested sequences of numbers
 def as_tensor(values: ArrayLike, name: str) -> Tensor:
     """Return `values` as a tensor. A tensor comes back as it is, graph and all."""
     if isinstance(values, Tensor):
+        if values.layout != torch.strided:
+            raise InputError(f"{name} is a sparse tensor, but must be dense. Call .to_dense() on it.")
         return values
     try:
         return torch.from_numpy(np.array(values, order="C"))
@@ -38,8 +40,8 @@ def check_finite(values: Tensor, name: str) -> None:
 def unit_rows(state: Tensor) -> Tensor:
     """Return each row of real or complex amplitudes divided by its norm, refusing a row that has none."""
     parts = torch.view_as_real(state.resolve_conj()).flatten(1) if state.is_complex() else state
-    norm = torch.linalg.vector_norm(parts, dim=1, keepdim=True)
-    if not norm.clamp(1e-10, 1e10).equal(norm):  # the squares may have overflowed or vanished
+    squares = parts.square().sum(1, keepdim=True)  # torch's own norm adds naively, and loses digits
+    if not squares.clamp(1e-20, 1e20).equal(squares):  # they may have overflowed or vanished
         check_finite(state, "state")
         largest = parts.detach().abs().amax(1, keepdim=True)
         if not largest.all():
@@ -47,8 +49,10 @@ def unit_rows(state: Tensor) -> Tensor:
             raise InputError(
                 f"Row {row} has only zero amplitudes, so it is no quantum state. Remove or shift it."
             )
-        norm = largest * torch.linalg.vector_norm(parts / largest, dim=1, keepdim=True)
-    return torch.div(state, norm)
+        parts = parts / largest
+        squares = parts.square().sum(1, keepdim=True)
+    parts = parts / squares.sqrt()
+    return torch.view_as_complex(parts.contiguous().unflatten(1, (-1, 2))) if state.is_complex() else parts
 
 
 def as_labels(labels: ArrayLike, n_rows: int, n_classes: int | None = None, name: str = "y") -> Tensor:

@@ -179,7 +179,7 @@ def test_calibrated_noise_has_the_machines_gate_errors():
         (lambda: bq.Noise(depolarizing=1.5, readout=[0.1, "x"]), "depolarizing.* is 1.5.*readout.1 is 'x'"),
         (lambda: bq.Noise(phase_damping=float("nan")), "phase_damping"),
         (lambda: bq.Simulator(shots=0), "shots is 0"),
-        (lambda: bq.backends.by_name("cuda-kernel").expectations(Circuit(1, []), [[]], ["Z"]), "CUDA"),
+        (lambda: bq.Simulator(engine="cuda").expectations(Circuit(1, []), [[]], ["Z"]), "CUDA"),
         (lambda: bq.Simulator(noise=0.1), "must be a Noise"),
         (lambda: bq.Simulator(gradient="adjoint"), "no gradient method"),
         (lambda: bq.backends.Spsa(step=0), "step is 0"),

@@ -13,7 +13,6 @@ from numba import cuda as numba_cuda
 
 import bulwarq as bq
 from bulwarq.engine import cuda, cuda_kernel, portable
-from bulwarq.engine.plan import SWEEP, TERM
 from tests.random_circuits import random_angles
 
 
@@ -24,19 +23,21 @@ def test_the_kernel_matches_the_portable_engine_in_the_simulator():
 
 
 @pytest.mark.parametrize(
-    ("real", "capability"), [(np.float32, 8), (np.float32, 9), (np.float64, 8), (np.float64, 9)]
+    ("real", "capability", "reverse"),
+    [(np.float32, 8, False), (np.float32, 9, True), (np.float64, 8, True), (np.float64, 9, False)],
 )
-def test_the_kernel_compiles_to_ptx(real, capability, monkeypatch):
+def test_the_kernel_compiles_to_ptx(real, capability, reverse, monkeypatch):
     from numba.cuda import dispatcher, types
     from numba.cuda.np.numpy_support import from_dtype
 
     # Numba asks the card which version to compile device functions for.
     card = SimpleNamespace(compute_capability=(capability, 0))
     monkeypatch.setattr(dispatcher, "get_current_device", lambda: card)
-    tables = [types.Array(from_dtype(np.dtype(dtype)), 1, "C") for dtype in (SWEEP, TERM, np.int64, np.int64)]
+    tables = [types.Array(dtype, 2, "C") for dtype in (types.int32, types.int32, types.float64)]
     matrices = [types.Array(from_dtype(np.dtype(real)), 2, "C")] * 6
-    signature = types.void(*tables, types.int64, types.boolean, *matrices)
-    ptx, _ = numba_cuda.compile_ptx(cuda_kernel.build(real().itemsize).py_func, signature, cc=(capability, 0))
+    signature = types.void(*tables, types.int64, types.int64, *matrices)
+    kernel = cuda_kernel.build(real().itemsize, reverse).py_func
+    ptx, _ = numba_cuda.compile_ptx(kernel, signature, cc=(capability, 0))
     assert f".target sm_{capability}0" in ptx
     assert ".shared" in ptx
 

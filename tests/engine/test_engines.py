@@ -10,8 +10,8 @@ import bulwarq as bq
 from bulwarq.circuits import ANSATZES, GATES, Circuit, Operation, Slot, ansatz, op, z_on_each
 from bulwarq.engine import dealing, fast, staging
 from bulwarq.engine.reduction import reduce_circuit
+from tests.pennylane_reference import pennylane_result
 from tests.random_circuits import (
-    pennylane_result,
     random_angles,
     random_circuit,
     random_observables,
@@ -191,3 +191,51 @@ def test_runs_of_h_rx_and_rz_that_the_planner_shortens(seed):
     )
     angles = random_angles(circuit, 2, seed)
     assert_close(*(with_gradients(s.states(circuit, angles), angles) for s in (FAST, PORTABLE)))
+
+
+@pytest.mark.parametrize("noise", [None, bq.Noise(depolarizing=0.0123)])
+def test_batched_cotangents_hessians_and_compiled_callers(noise):
+    circuit, simulator = bq.circuits.strongly_entangling(2, 1), bq.Simulator(noise=noise)
+    angles = random_angles(circuit, 2, 0).detach()
+
+    def values(angles):
+        return simulator.expectations(circuit, angles, ["ZI", "XY"])
+
+    assert torch.func.hessian(values)(angles).abs().max() > 0
+    expected = torch.func.jacrev(values)(angles)
+    for vectorize in False, True:
+        assert_close(torch.autograd.functional.jacobian(values, angles, vectorize=vectorize), expected)
+    assert_close(torch.compile(values, backend="eager")(angles), values(angles))
+
+
+@pytest.mark.parametrize("simulator", [FAST, PORTABLE, bq.Simulator(noise=bq.Noise(readout=0.1))])
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(3e38, torch.float32), (1e-40, torch.complex64), (1e-60, torch.float64)]
+)
+def test_amplitudes_at_the_ends_of_their_range(simulator, size, dtype):
+    circuit = bq.circuits.strongly_entangling(2, 1)
+    request = circuit, random_angles(circuit, 1, 0, torch.float32), ["ZI", "XY"]
+    scaled, plain = (torch.tensor([value, value, value, 0], dtype=dtype) for value in (size, 1))
+    assert_close(*(simulator.expectations(*request, state=state) for state in (scaled, plain)))
+
+
+def test_a_large_flat_state_keeps_its_digits():
+    norm = PORTABLE.expectations(Circuit(20, []), [[]], ["X" * 20], state=torch.full((2**20,), 0.3))
+    assert norm.item() == pytest.approx(1, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("n_qubits", "options"), [(14, {"shots": 10}), (8, {"noise": bq.Noise(readout=0.1)})]
+)
+def test_a_blank_row_is_named_though_rows_go_in_chunks(n_qubits, options):
+    state = torch.ones(70, 2**n_qubits).index_fill(0, torch.tensor(66), 0)
+    with pytest.raises(bq.BulwarqError, match="Row 66"):
+        bq.Simulator(**options).expectations(Circuit(n_qubits, []), [[]] * 70, ["Z" * n_qubits], state=state)
+
+
+def test_a_second_derivative_too_large_for_memory_is_refused():
+    circuit = bq.circuits.strongly_entangling(22, 1)
+    angles = torch.zeros(20_000, circuit.n_slots, requires_grad=True)
+    values = FAST.expectations(Circuit(22, circuit.operations[:22]), angles, ["Z" + "I" * 21])
+    with pytest.raises(bq.BulwarqError, match="GiB"):
+        torch.autograd.grad(values.sum(), angles, create_graph=True)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from bulwarq.circuits import Circuit
 from bulwarq.errors import InputError
-from bulwarq.tensors import ArrayLike, as_tensor, check_finite
+from bulwarq.tensors import ArrayLike, as_tensor, check_finite, unit_rows
 
 Shots = Annotated[int, Field(gt=0, le=10**12)]
 
@@ -101,4 +101,6 @@ def _as_rows(state: Tensor, circuit: Circuit, angles: Tensor) -> Tensor:
     dtype = angles.dtype.to_complex() if state.is_complex() else angles.dtype
     if state.shape == (len(angles), size) and state.dtype == dtype and state.device == angles.device:
         return state  # each operation below costs as much as a small circuit
+    if state.is_floating_point() or state.is_complex():  # a narrower type may not hold their size
+        state = unit_rows(state.reshape(-1, size)) if state.dtype.itemsize > dtype.itemsize else state
     return state.to(angles.device, dtype).expand(len(angles), size)

@@ -9,7 +9,7 @@ from bulwarq.backends.simulator import Simulator
 from bulwarq.errors import BackendError, InputError
 from bulwarq.extras import needs_extra
 
-_NAMES = "simulator, cuda-kernel, aer, fake_NAME, noisy:fake_NAME, ibm_NAME or pennylane:DEVICE"
+_NAMES = "simulator, aer, fake_NAME, noisy:fake_NAME, ibm_NAME or pennylane:DEVICE"
 
 
 def by_name(name: str, *, shots: int | None = None, budget: int | None = None, seed: int = 0) -> Backend:
@@ -21,8 +21,8 @@ def by_name(name: str, *, shots: int | None = None, budget: int | None = None, s
     if not isinstance(name, str):
         raise InputError(f"A backend's name is text, not {name!r:.60}. Choose {_NAMES}.")
     kind, _, rest = name.partition(":")
-    if name in ("simulator", "cuda-kernel"):
-        return Simulator(shots=shots, seed=seed, engine=None if name == "simulator" else "cuda")
+    if name == "simulator":
+        return Simulator(shots=shots, seed=seed)
     if kind == "noisy":
         return Simulator(shots=shots, noise=Noise.from_qiskit(_machine(rest)), seed=seed)
     if kind == "pennylane":

@@ -1,7 +1,9 @@
 """The local simulator."""
 
 from collections.abc import Sequence
+from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -18,7 +20,7 @@ from bulwarq.engine import density
 from bulwarq.engine.memory import check_memory
 from bulwarq.errors import InputError
 from bulwarq.settings import Settings, validated
-from bulwarq.tensors import ArrayLike
+from bulwarq.tensors import ArrayLike, unit_rows
 
 Engine = Literal["fast", "portable", "cuda"]
 
@@ -37,7 +39,8 @@ class Simulator:
     With `shots`, observables that commute qubit by qubit are read from the same random outcomes, and each
     call draws fresh ones: from `seed`, or else from torch's global generator. The gradient is that of the
     exact expectation, noise included, unless `gradient` asks for one measured as on hardware. By default CPU
-    tensors go to the fast engine and all others to the portable one; `noise` has an engine of its own.
+    tensors go to the fast engine, CUDA tensors to the CUDA kernel if the `cuda` extra is installed, and all
+    others to the portable engine; `noise` has an engine of its own.
     """
 
     provider = None
@@ -84,6 +87,9 @@ class Simulator:
         wrt: Sequence[int] | None = None,
     ) -> Tensor:
         """Return [B, observables] for angles [B, slots]. See `Backend.expectations`."""
+        if torch.compiler.is_compiling():  # planning and kernels are not for tracing
+            untraced = torch.compiler.disable(self.expectations)
+            return untraced(circuit, angles, observables, state=state, wrt=wrt)  # type: ignore[no-any-return]
         observables = check_observables(observables, circuit.n_qubits)
         angles, start = check_inputs(circuit, angles, state, wrt)
         if self.gradient is not None:
@@ -99,10 +105,12 @@ class Simulator:
 
     def states(self, circuit: Circuit, angles: ArrayLike, *, state: ArrayLike | None = None) -> Tensor:
         """Return the exact final amplitudes, [B, 2^n], differentiable in torch."""
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self.states)(circuit, angles, state=state)  # type: ignore[no-any-return]
         if self.noisy:
             raise InputError("A noisy state has no amplitudes. Ask a Simulator without noise for them.")
         angles, start = check_inputs(circuit, angles, state)
-        return self._engine(circuit, angles, whole_batch=True).states(circuit, angles, start)  # type: ignore[no-any-return]
+        return self._engine(circuit, angles, per_row=2).states(circuit, angles, start)  # type: ignore[no-any-return]
 
     def _rng(self) -> "np.random.Generator":
         return self._own_rng or np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
@@ -113,7 +121,7 @@ class Simulator:
         if self.noise is not None:
             self.noise.check_covers(circuit.n_qubits)
             return density.expectations(circuit, angles, observables, start, self.noise)
-        engine = self._engine(circuit, angles, whole_batch=start is not None)
+        engine = self._engine(circuit, angles, per_row=2 * (start is not None))
         return engine.expectations(circuit, angles, observables, start)  # type: ignore[no-any-return]
 
     @torch.no_grad()
@@ -123,6 +131,7 @@ class Simulator:
         angles = angles.detach()
         if self.shots is None:
             return self._exact(circuit, angles, observables, start)
+        start = None if start is None else unit_rows(start)  # here, so that an error counts the rows aright
         groups, values = groups_of(observables), np.empty((len(angles), len(observables)))
         chunk, rng = max(1, _SAMPLED_AMPLITUDES >> circuit.n_qubits), self._rng()
         for first in range(0, len(angles), chunk):
@@ -137,21 +146,27 @@ class Simulator:
         if self.noisy:
             check_memory(circuit.n_qubits, 2**circuit.n_qubits, angles)  # before listing 2^n strings
             return walsh(self._exact(circuit, angles, group.substrings, start).cpu().double().numpy())
-        engine = self._engine(circuit, angles, whole_batch=True)
+        engine = self._engine(circuit, angles, per_row=2)
         states = engine.states(turned_to_z(circuit, group.basis), angles, start)
         chances = (states.real.square() + states.imag.square()).cpu().double().numpy()
         unread = tuple(1 + qubit for qubit in range(circuit.n_qubits) if qubit not in group.qubits)
         return chances.reshape(-1, *[2] * circuit.n_qubits).sum(unread).reshape(len(angles), -1)  # type: ignore[no-any-return]
 
-    def _engine(self, circuit: Circuit, angles: Tensor, *, whole_batch: bool) -> Any:
+    def _engine(self, circuit: Circuit, angles: Tensor, *, per_row: int) -> Any:
         """Return the engine's module, once it is known that its states fit in memory."""
-        name = self.engine or ("fast" if angles.is_cpu else "portable")
+        name = self.engine or (
+            "fast" if angles.is_cpu else "cuda" if angles.is_cuda and _has_cuda_kernel() else "portable"
+        )
         if (needed := _DEVICES.get(name, angles.device.type)) != angles.device.type:
             raise InputError(
                 f"The {name} engine needs {needed.upper()} tensors, but the angles are on {angles.device}."
             )
-        n_states = 3 * (len(angles) if whole_batch or name != "fast" else 1)
-        if name == "portable" and angles.requires_grad:
-            n_states += len(angles) * len(circuit.operations)  # autograd keeps a state for each gate
-        check_memory(circuit.n_qubits, n_states, angles)
+        if name == "fast":  # the others check for themselves, or hold only small states
+            n_states = 3 + len(angles) * per_row * (1 + angles.requires_grad)
+            check_memory(circuit.n_qubits, n_states, angles)
         return import_module(f"bulwarq.engine.{name}")
+
+
+@cache
+def _has_cuda_kernel() -> bool:
+    return find_spec("numba_cuda") is not None

@@ -78,7 +78,7 @@ Backends = Annotated[
     Option(
         "--backend",
         metavar="NAME",
-        help="Where circuits run: simulator, cuda-kernel, aer, fake_NAME, noisy:fake_NAME, ibm_NAME or "
+        help="Where circuits run: simulator, aer, fake_NAME, noisy:fake_NAME, ibm_NAME or "
         "pennylane:DEVICE. Repeat it to give each share its own.",
     ),
 ]

@@ -22,7 +22,7 @@ Pair = tuple[Tensor, Tensor | None]
 class Runner:
     """An engine that runs plans. Its kernels take and give real matrices with a row a sample.
 
-    A start is real or interleaved, and the kernel normalises it, but leaves that step out of its gradient.
+    A start is real or interleaved. The CPU kernel normalises it, but leaves that step out of its gradient.
     forward(plan, angles, start, keep) gives the output, and what `reverse` may reuse if `keep` is set.
     reverse(plan, angles, start, kept, cotangent, for_start) gives the gradients of angles and start.
     """
@@ -62,25 +62,18 @@ class _Adjoint(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         plan, (angles, start, kept) = ctx.plan, ctx.saved_tensors
-        if torch.is_grad_enabled():
-            return (
-                None,
-                None,
-                *graphed_gradients(
-                    partial(_portable, plan.task.circuit, plan.task.observables), (angles, start), cotangent
-                ),
-            )
-        if not plan.task.observables:
+        circuit, observables = plan.task.circuit, plan.task.observables
+        if needs_plain_torch(cotangent):
+            twin = partial(_portable, circuit, observables)
+            return None, None, *plain_gradients(twin, (angles, start), cotangent)
+        if not observables:
             cotangent = _real(torch.empty_like(cotangent).index_copy_(1, _addresses(plan, angles), cotangent))
         by_angles, by_start = ctx.runner.reverse(
             plan, angles, None if start is None else _real(start), kept, cotangent, ctx.needs_input_grad[3]
         )
-        return (
-            None,
-            None,
-            by_angles,
-            _complex(by_start) if by_start is not None and start.is_complex() else by_start,
-        )
+        if by_start is not None and start.is_complex():
+            by_start = _complex(by_start)
+        return None, None, by_angles, by_start
 
 
 def _forward(runner: Runner, plan: Plan, angles: Tensor, start: Tensor | None, *, keep: bool) -> Pair:
@@ -99,15 +92,22 @@ def _portable(circuit: Circuit, observables: Sequence[str], angles: Tensor, star
     return portable.states(circuit, angles, start)
 
 
-def graphed_gradients(
-    function: Callable[..., Tensor], inputs: Sequence[Tensor | None], cotangent: Tensor
+def needs_plain_torch(cotangent: Tensor) -> bool:
+    """Say whether a backward pass must have a graph of its own, or takes many cotangents at once."""
+    return torch.is_grad_enabled() or torch._C._functorch.is_legacy_batchedtensor(cotangent)
+
+
+def plain_gradients(
+    twin: Callable[..., Tensor], inputs: Sequence[Tensor | None], cotangent: Tensor
 ) -> list[Tensor | None]:
-    """Under `create_graph=True` a kernel's gradient needs a graph, which its twin in plain torch makes."""
-    # Views stop the gradient at these inputs, even where one was computed from another.
-    views = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
-    output = function(*views)
+    """Return a kernel's gradients by way of its `twin` in plain torch."""
+    with torch.enable_grad():
+        # Views stop the gradient at these inputs, even where one was computed from another.
+        views = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        output = twin(*views)
+    options = {"create_graph": torch.is_grad_enabled(), "retain_graph": True, "allow_unused": True}
     return [
-        torch.autograd.grad(output, tensor, cotangent, create_graph=True, allow_unused=True)[0]
+        torch.autograd.grad(output, tensor, cotangent, **options)[0]
         if tensor is not None and tensor.requires_grad and output.requires_grad
         else None
         for tensor in views

@@ -18,10 +18,10 @@ class Tile(NamedTuple):
     adjoint: Any
     trig: Any
     results: Any
-    angles: Any  # these three have a row for each column of the job's matrices
-    cotangents: Any
-    sums: Any
-    halves: Any
+    angles: Any  # with a sample a lane: a row for each column of `Job.angles`
+    cotangents: Any  # likewise
+    sums: Any  # likewise
+    halves: Any  # the tables and sums of a diagonal sweep
     addresses: Any
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from bulwarq.circuits import Circuit
 from bulwarq.engine import portable
 from bulwarq.engine.adjoint import Pair, Runner
+from bulwarq.engine.cuda_plan import WARP, for_warps, sample_bits, shared_size
 from bulwarq.engine.plan import Plan
 from bulwarq.extras import needs_extra
 from bulwarq.tensors import unit_rows
@@ -26,7 +27,7 @@ _SHARED_BYTES = 48 * 2**10  # what every card gives a block without being asked 
 
 def fits(n_qubits: int, angles: Tensor) -> bool:
     """Say whether the kernel holds such a state. Larger ones go to the portable engine."""
-    return cuda_kernel.shared_size(n_qubits) * angles.element_size() <= _SHARED_BYTES
+    return shared_size(n_qubits) * angles.element_size() <= _SHARED_BYTES
 
 
 def expectations(
@@ -51,45 +52,34 @@ def _unit(start: Tensor | None, angles: Tensor) -> Tensor | None:
 
 
 def _forward(plan: Plan, angles: Tensor, start: Tensor | None, keep: bool) -> Pair:
-    values = angles.new_zeros(len(angles), len(plan.task.observables))
-    final = (
-        angles.new_empty(len(angles), 2 << plan.task.n_bits) if keep or not plan.task.observables else None
-    )
+    n_rows, n_values = len(angles), len(plan.task.observables)
+    values = angles.new_zeros(n_rows, n_values)
+    final = angles.new_empty(n_rows, 2 << plan.task.n_bits) if keep or not n_values else None
     _launch(plan, False, angles, start, values, None, final, values)
-    return values if final is None or plan.task.observables else final, final
+    return values if final is None or n_values else final, final
 
 
 def _reverse(
     plan: Plan, angles: Tensor, start: Tensor | None, final: Tensor | None, cotangent: Tensor, for_start: bool
 ) -> Pair:
-    gradients = angles.new_zeros(angles.shape)
+    gradients, seeds = angles.new_zeros(angles.shape), None if plan.task.observables else cotangent
     by_start = start.new_empty(start.shape) if for_start and start is not None else None
-    _launch(
-        plan,
-        True,
-        angles,
-        final,
-        cotangent,
-        None if plan.task.observables else cotangent,
-        by_start,
-        gradients,
-    )
+    _launch(plan, True, angles, final, cotangent, seeds, by_start, gradients)
     return gradients, by_start
 
 
 def _launch(plan: Plan, reverse: bool, angles: Tensor, *matrices: Tensor | None) -> None:
     if not len(angles):
         return
-    kernel = cuda_kernel.build(angles.element_size())
-    n_qubits, nothing = plan.task.n_bits, angles.new_empty(0, 0)
-    shared = cuda_kernel.shared_size(n_qubits) * angles.element_size()
+    n_bits, itemsize, nothing = plan.task.n_bits, angles.element_size(), angles.new_empty(0, 0)
+    shift, shared = sample_bits(n_bits), shared_size(n_bits) * itemsize
+    tensors = [nothing if matrix is None else matrix.contiguous() for matrix in (angles, *matrices)]
     with cuda.gpus[angles.device.index or 0], warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*Grid size")  # a small batch is no mistake
-        arrays = [
-            _borrow(nothing if matrix is None else matrix.contiguous()) for matrix in (angles, *matrices)
+        launch = cuda_kernel.build(itemsize, reverse)[
+            -(-len(angles) >> shift), WARP, _stream(angles.device), shared
         ]
-        launch = kernel[len(angles), cuda_kernel.THREADS, _stream(angles.device), shared]
-        launch(*_tables(plan, angles.device), n_qubits, reverse, *arrays)
+        launch(*_tables(plan, angles.device), n_bits, shift, *map(_borrow, tensors))
 
 
 def _borrow(matrix: Tensor) -> Any:
@@ -103,9 +93,7 @@ def _stream(device: torch.device) -> Any:
 @lru_cache(maxsize=256)
 def _tables(plan: Plan, device: torch.device) -> tuple[Any, ...]:
     """Copy a plan to the current card, once. `device` is part of the cache's key."""
-    tables = tuple(
-        cuda.to_device(getattr(plan.tables, name)) for name in ("sweeps", "terms", "codes", "masks")
-    )
+    tables = tuple(map(cuda.to_device, for_warps(plan)))
     cuda.synchronize()  # torch's side streams do not wait for the default one
     return tables
 

@@ -1,7 +1,7 @@
-"""The CUDA kernel: a block a sample, its state in shared memory, a whole plan in one launch.
+"""The CUDA kernel: a warp a block, its states in shared memory, a whole plan in one launch.
 
-It interprets the CPU kernel's plans for a sample a lane, and `plan.py` describes their sweeps.
-States interleave real and imaginary parts. Every sweep ends with a barrier.
+`cuda_plan.py` describes the tables. A thread holds eight amplitudes at a time in registers. Loops over them
+have constant bounds, so that they unroll, and indices are unsigned, so that Numba does not test their sign.
 """
 
 import math
@@ -10,226 +10,241 @@ from typing import Any
 
 from numba import cuda, types
 
+from bulwarq.engine import cuda_plan
+from bulwarq.engine.cuda_plan import (
+    ADJOINT,
+    BASES,
+    CORNERS,
+    EDGES,
+    FIRST,
+    IMAGINARY,
+    KIND,
+    LAST,
+    N_CORNERS,
+    N_STEPS,
+    PATTERN,
+    REAL,
+    STEPS,
+    WARP,
+)
 from bulwarq.engine.plan import MAX_TURNS, PHASE, TURN
 
-THREADS = 32  # one warp, so that a barrier costs next to nothing
-_CORNERS = 2**MAX_TURNS
-
-
-def shared_size(n_qubits: int) -> int:
-    """Return how many numbers a block needs: the state, its adjoint, products to sum, and two tables."""
-    return (4 << n_qubits) + max(1 << n_qubits, MAX_TURNS * THREADS) + (6 << (n_qubits + 1) // 2)
-
-
-@cuda.jit(device=True)
-def _combine(masks: Any, first: int, bits: int) -> int:
-    """Return the sum of the masks from `first` on that `bits` selects."""
-    address = 0
-    while bits:
-        address ^= masks[first] * (bits & 1)
-        first, bits = first + 1, bits >> 1
-    return address
-
-
-@cuda.jit(device=True)
-def _signed(value: Any, bits: int) -> Any:
-    return -value if cuda.popc(bits) & 1 else value
+_ALL = 0xFFFFFFFF  # threads of the warp
+_device, _unsigned = cuda.jit(device=True), types.uint32
+_position = _device(cuda_plan.position)
 
 
 @cache
-def build(itemsize: int) -> Any:
-    """Return the kernel for reals of `itemsize` bytes. A matrix that is not needed has no rows."""
+def build(itemsize: int, reverse: bool) -> Any:
+    """Return the kernel for reals of `itemsize` bytes and one direction. A matrix not needed has no rows."""
     real = types.float32 if itemsize == 4 else types.float64
 
-    @cuda.jit(device=True)
-    def angle_of(term: Any, angles: Any) -> Any:
-        driven = real(term["rate"]) * angles[term["column"]] if term["column"] >= 0 else real(0)
-        return driven + real(term["offset"])
+    @_device
+    def signed(value: Any, bits: int) -> Any:
+        return -value if cuda.popc(_unsigned(bits)) & 1 else value
 
-    @cuda.jit(device=True)
-    def add_result(term: Any, out: Any, value: Any) -> None:
-        if term["column"] >= 0:
-            cuda.atomic.add(out, term["column"], real(term["rate"]) * value)
+    @_device
+    def from_member(value: Any, member: int, shift: int) -> Any:
+        return cuda.shfl_sync(_ALL, value, types.int32(member << shift | cuda.threadIdx.x & (1 << shift) - 1))
 
-    @cuda.jit(device=True)
-    def turn_cube(array: Any, rows: Any, count: int, cos: Any, sin: Any, cube: Any) -> None:
-        """Leave the corners at `rows` turned, both in `array` and in `cube`."""
-        for corner in range(_CORNERS):
-            cube[corner] = array[rows[corner]] if corner < 1 << count else real(0)
+    @_device
+    def team_sum(value: Any, shift: int) -> Any:
+        for bit in range(5):
+            if bit >= shift:
+                value += cuda.shfl_xor_sync(_ALL, value, types.int32(1 << bit))
+        return value
+
+    @_device
+    def angle_of(term: int, terms: Any, factors: Any, angles: Any) -> Any:
+        """Whole turns are taken off in double precision, so that sums of angles keep their digits."""
+        column, angle = terms[term, 0], factors[term, 1]
+        if column >= 0:
+            angle += factors[term, 0] * angles[_unsigned(column)]
+        return real(angle - 2 * math.pi * math.floor(angle * (0.5 / math.pi) + 0.5))
+
+    @_device
+    def add_result(term: int, terms: Any, factors: Any, out: Any, value: Any) -> None:
+        if terms[term, 0] >= 0 and len(out):
+            cuda.atomic.add(out, _unsigned(terms[term, 0]), real(factors[term, 0]) * value)
+
+    @_device
+    def rotate(cube: Any, axis: int, cos: Any, sin: Any) -> None:
+        for low in range(CORNERS):
+            if not low >> axis & 1:
+                x, y = cube[low], cube[low | 1 << axis]
+                cube[low], cube[low | 1 << axis] = cos * x - sin * y, sin * x + cos * y
+
+    @_device
+    def turn(memory: Any, sweep: Any, terms: Any, factors: Any, shift: int, angles: Any, out: Any) -> None:
+        member, count, n_corners = cuda.threadIdx.x >> shift, sweep[LAST] - sweep[FIRST], sweep[N_CORNERS]
+        term = _unsigned(sweep[FIRST] + min(member, count - 1))
+        angle = angle_of(term, terms, factors, angles)
+        own_cos, own_sin = math.cos(angle), math.sin(-angle if reverse else angle)
+        cos, sin = cuda.local.array(MAX_TURNS, real), cuda.local.array(MAX_TURNS, real)
+        ket, bra = cuda.local.array(CORNERS, real), cuda.local.array(CORNERS, real)
+        sums, places = cuda.local.array(MAX_TURNS, real), cuda.local.array(CORNERS, _unsigned)
         for axis in range(MAX_TURNS):
-            for low in range(_CORNERS):
-                if axis < count and not low >> axis & 1:
-                    x, y = cube[low], cube[low | 1 << axis]
-                    cube[low], cube[low | 1 << axis] = (
-                        cos[axis] * x - sin[axis] * y,
-                        sin[axis] * x + cos[axis] * y,
-                    )
-        for corner in range(_CORNERS):
-            if corner < 1 << count:
-                array[rows[corner]] = cube[corner]
-
-    @cuda.jit(device=True)
-    def turn(sweep: Any, terms: Any, masks: Any, memory: Any, angles: Any, out: Any, reverse: bool) -> None:
-        state, adjoint, products, _, _ = memory
-        thread, threads, first = cuda.threadIdx.x, cuda.blockDim.x, sweep["first"]
-        count = sweep["last"] - first
-        cos, sin, sums = (
-            cuda.local.array(MAX_TURNS, real),
-            cuda.local.array(MAX_TURNS, real),
-            cuda.local.array(MAX_TURNS, real),
-        )
-        ket, bra, rows = (
-            cuda.local.array(_CORNERS, real),
-            cuda.local.array(_CORNERS, real),
-            cuda.local.array(_CORNERS, types.int32),
-        )
-        for axis in range(MAX_TURNS):
-            angle = angle_of(terms[first + axis], angles) if axis < count else real(0)
-            cos[axis], sin[axis], sums[axis] = math.cos(angle), math.sin(-angle if reverse else angle), 0
-        for index in range(thread, 2 << sweep["width"], threads):
-            rows[0] = 2 * (sweep["base"] ^ _combine(masks, sweep["masks"] + count, index >> 1)) + (index & 1)
-            for axis in range(MAX_TURNS):
-                edge = 2 * masks[sweep["masks"] + axis] if axis < count else 0
-                for corner in range(1 << axis):
-                    rows[corner | 1 << axis] = rows[corner] ^ edge
-            turn_cube(state, rows, count, cos, sin, ket)
-            if reverse:
-                turn_cube(adjoint, rows, count, cos, sin, bra)
+            cos[axis], sin[axis] = from_member(own_cos, axis, shift), from_member(own_sin, axis, shift)
+            sums[axis] = 0
+        base = sweep[_unsigned(BASES + cuda.threadIdx.x)]
+        for step in range(1 << sweep[N_STEPS] if base >= 0 else 0):
+            if step:  # a Gray code
+                base ^= sweep[_unsigned(STEPS - 1 + cuda.ffs(types.int32(step)))]
+            for corner in range(CORNERS):
+                place = base
                 for axis in range(MAX_TURNS):
-                    for corner in range(_CORNERS):
-                        product = bra[corner] * ket[corner ^ 1 << axis]
-                        sums[axis] += product if corner >> axis & 1 else -product
+                    place ^= sweep[EDGES + axis] * (corner >> axis & 1)
+                places[corner] = place
+            for part in REAL, IMAGINARY:
+                for corner in range(CORNERS):
+                    ket[corner] = memory[_unsigned(places[corner] + part)] if corner < n_corners else real(0)
+                    if reverse:
+                        bra[corner] = memory[_unsigned(places[corner] + part + ADJOINT)]
+                for axis in range(MAX_TURNS):
+                    if axis < count:
+                        rotate(ket, axis, cos[axis], sin[axis])
+                        if reverse:
+                            rotate(bra, axis, cos[axis], sin[axis])
+                            for corner in range(CORNERS):
+                                product = bra[corner] * ket[corner ^ 1 << axis]
+                                sums[axis] += product if corner >> axis & 1 else -product
+                for corner in range(CORNERS):
+                    if corner < n_corners:
+                        memory[_unsigned(places[corner] + part)] = ket[corner]
+                        if reverse:
+                            memory[_unsigned(places[corner] + part + ADJOINT)] = bra[corner]
         if reverse:
+            own = real(0)
             for axis in range(MAX_TURNS):
-                products[axis * threads + thread] = sums[axis]
-            cuda.syncthreads()
-            for axis in range(thread, count, threads):
-                total = real(0)
-                for other in range(threads):
-                    total += products[axis * threads + other]
-                add_result(terms[first + axis], out, total)
-        cuda.syncthreads()
+                total = team_sum(sums[axis], shift)
+                own = total if member == axis else own
+            if member < count:
+                add_result(term, terms, factors, out, own)
 
-    @cuda.jit(device=True)
-    def fill_tables(
-        sweep: Any, tables: Any, memory: Any, angles: Any, cotangents: Any, reverse: bool
+    @_device
+    def spread(
+        totals: Any, index: int, sweep: Any, terms: Any, factors: Any, shift: int, numbers: Any
     ) -> None:
-        """Give the inner entries, then the outer ones, their address and their phase or weight."""
-        terms, codes, masks = tables
-        _, _, _, table, addresses = memory
-        inner = 1 << sweep["width"]
-        for entry in range(cuda.threadIdx.x, inner + (1 << sweep["height"]), cuda.blockDim.x):
-            code, basis, first, last = entry, sweep["masks"], sweep["first"], sweep["middle"]
-            if entry >= inner:
-                code, basis, first, last = entry - inner, basis + sweep["width"], last, sweep["last"]
-            addresses[entry] = _combine(masks, basis, code)
-            re, im = real(sweep["kind"] == PHASE), real(0)
-            for index in range(first, last):
-                term = terms[index]
-                if sweep["kind"] == PHASE:
-                    angle = _signed(angle_of(term, angles), codes[index] & code)
-                    cos, sin = math.cos(angle), math.sin(angle if reverse else -angle)
-                    re, im = re * cos - im * sin, re * sin + im * cos
-                elif reverse:
-                    re += _signed(real(2 * term["rate"]) * cotangents[term["column"]], codes[index] & code)
-            table[2 * entry], table[2 * entry + 1] = re, im
-        cuda.syncthreads()
-
-    @cuda.jit(device=True)
-    def multiply(array: Any, row: int, re: Any, im: Any) -> None:
-        x, y = array[row], array[row + 1]
-        array[row], array[row + 1] = re * x - im * y, re * y + im * x
-
-    @cuda.jit(device=True)
-    def diagonal(sweep: Any, memory: Any, reverse: bool) -> None:
-        """Apply a phase or a readout to each amplitude, and leave its gradient or overlap in `products`."""
-        state, adjoint, products, table, addresses = memory
-        inner = 1 << sweep["width"]
-        for index in range(cuda.threadIdx.x, inner << sweep["height"], cuda.blockDim.x):
-            low, high = index & inner - 1, inner + (index >> sweep["width"])
-            row = 2 * (int(addresses[low]) ^ int(addresses[high]))
-            a, b, c, d = table[2 * low], table[2 * low + 1], table[2 * high], table[2 * high + 1]
-            if sweep["kind"] == PHASE:
-                multiply(state, row, a * c - b * d, a * d + b * c)
-                if reverse:
-                    multiply(adjoint, row, a * c - b * d, a * d + b * c)
-                    products[index] = state[row + 1] * adjoint[row] - state[row] * adjoint[row + 1]
+        """Sum the terms' angles, or their weights from cotangents, with their signs at each corner."""
+        for corner in range(CORNERS):
+            totals[corner] = 0
+        for first in range(sweep[FIRST], sweep[LAST], WARP >> shift):
+            term = _unsigned(min(first + (cuda.threadIdx.x >> shift), sweep[LAST] - 1))
+            if sweep[KIND] == PHASE:
+                own = angle_of(term, terms, factors, numbers)
             else:
-                partner = row ^ 2 * sweep["base"]
-                x, y = state[partner], state[partner + 1]
-                if sweep["pattern"]:
-                    x, y = y, -x
-                if reverse:
-                    adjoint[row] += (a + c) * x
-                    adjoint[row + 1] += (a + c) * y
-                else:
-                    products[index] = state[row] * x + state[row + 1] * y
-        cuda.syncthreads()
+                own = real(2 * factors[term, 0]) * numbers[_unsigned(terms[term, 0])]
+            for member in range(min(WARP >> shift, sweep[LAST] - first)):
+                sign = terms[_unsigned(first + member), 1]
+                value = signed(from_member(own, member, shift), sign & index)
+                for corner in range(CORNERS):
+                    totals[corner] += value * corner_sign(sign, corner)
 
-    @cuda.jit(device=True)
-    def collect(sweep: Any, terms: Any, codes: Any, memory: Any, out: Any) -> None:
-        """Sum `products` by table entry, then with each term's signs."""
-        _, _, products, table, _ = memory
-        inner, outer = 1 << sweep["width"], 1 << sweep["height"]
-        for entry in range(cuda.threadIdx.x, inner + outer, cuda.blockDim.x):
-            total = real(0)
-            for other in range(outer if entry < inner else inner):
-                total += products[other * inner + entry if entry < inner else (entry - inner) * inner + other]
-            table[entry] = total
-        cuda.syncthreads()
-        for index in range(sweep["first"] + cuda.threadIdx.x, sweep["last"], cuda.blockDim.x):
-            total, is_inner = real(0), index < sweep["middle"]
-            for code in range(inner if is_inner else outer):
-                total += _signed(table[code if is_inner else inner + code], codes[index] & code)
-            add_result(terms[index], out, total)
-        cuda.syncthreads()
+    @_device
+    def corner_sign(sign: int, corner: int) -> Any:
+        product = real(1)
+        for axis in range(MAX_TURNS):
+            if corner >> axis & 1:
+                product *= real(-1) if sign & WARP << axis else real(1)
+        return product
+
+    @_device
+    def collect(values: Any, index: int, sweep: Any, terms: Any, factors: Any, shift: int, out: Any) -> None:
+        """The transpose of `spread`: give each term the team's sum of `values`, with its signs."""
+        for first in range(sweep[FIRST], sweep[LAST], WARP >> shift):
+            own, count = real(0), min(WARP >> shift, sweep[LAST] - first)
+            for member in range(count):
+                sign, total = terms[_unsigned(first + member), 1], real(0)
+                for corner in range(CORNERS):
+                    total += values[corner] * corner_sign(sign, corner)
+                total = team_sum(signed(total, sign & index), shift)
+                own = total if member == cuda.threadIdx.x >> shift else own
+            if cuda.threadIdx.x >> shift < count:
+                add_result(_unsigned(first + (cuda.threadIdx.x >> shift)), terms, factors, out, own)
+
+    @_device
+    def multiply(memory: Any, place: int, cos: Any, sin: Any) -> Any:
+        x, y = memory[_unsigned(place)], memory[_unsigned(place + IMAGINARY)]
+        memory[_unsigned(place)], memory[_unsigned(place + IMAGINARY)] = cos * x - sin * y, sin * x + cos * y
+        return x, y
+
+    @_device
+    def diagonal(
+        memory: Any, index: int, sweep: Any, terms: Any, factors: Any, shift: int, numbers: Any, out: Any
+    ) -> None:
+        """Apply phases or readouts to the eight amplitudes a warp apart from `index` on."""
+        values, is_phase = cuda.local.array(CORNERS, real), sweep[KIND] == PHASE
+        if is_phase or reverse:
+            spread(values, index, sweep, terms, factors, shift, numbers)
+        for corner in range(CORNERS):
+            place = _position(index) ^ _position(corner * WARP)
+            if is_phase:
+                cos, sin = math.cos(values[corner]), math.sin(values[corner] if reverse else -values[corner])
+                x, y = multiply(memory, place, cos, sin)
+                if reverse:
+                    u, v = multiply(memory, place + ADJOINT, cos, sin)
+                    values[corner] = y * u - x * v
+                continue
+            x, y = (
+                memory[_unsigned(place ^ sweep[EDGES])],
+                memory[_unsigned((place ^ sweep[EDGES]) + IMAGINARY)],
+            )
+            if sweep[PATTERN]:
+                x, y = y, -x
+            if reverse:
+                memory[_unsigned(place + ADJOINT)] += values[corner] * x
+                memory[_unsigned(place + ADJOINT + IMAGINARY)] += values[corner] * y
+            else:
+                values[corner] = memory[_unsigned(place)] * x + memory[_unsigned(place + IMAGINARY)] * y
+        if is_phase == reverse:
+            collect(values, index, sweep, terms, factors, shift, out)
 
     @cuda.jit
     def run_plan(
         sweeps: Any,
         terms: Any,
-        codes: Any,
-        masks: Any,
-        n_qubits: int,
-        reverse: bool,
+        factors: Any,
+        n_bits: int,
+        shift: int,
         angles: Any,
         source: Any,
         cotangents: Any,
         adjoint_source: Any,
         sink: Any,
-        out: Any,
+        sums: Any,
     ) -> None:
-        """Forward: `source` or |0> goes to `sink`, and expectations are added to `out`.
+        """Forward: `source` or |0> goes to `sink`, and expectations are added to `sums`.
 
         In reverse: `source` holds the final states, the start's gradient goes to `sink`, and the angles'
-        gradients are added to `out`.
+        gradients are added to `sums`. States interleave real and imaginary parts.
         """
-        shared, size, sample = cuda.shared.array(0, real), 2 << n_qubits, cuda.blockIdx.x
-        tables, half = 2 * size + max(size // 2, MAX_TURNS * THREADS), 1 << (n_qubits + 1) // 2
-        state, adjoint = shared[:size], shared[size : 2 * size]
-        # Addresses are far below 2^24, so they are exact as reals and need no array of their own.
-        memory = (
-            state,
-            adjoint,
-            shared[2 * size : tables],
-            shared[tables : tables + 4 * half],
-            shared[tables + 4 * half :],
-        )
-        for row in range(cuda.threadIdx.x, size, cuda.blockDim.x):
-            state[row] = source[sample, row] if source.shape[0] else real(row == 0)
-            adjoint[row] = adjoint_source[sample, row] if adjoint_source.shape[0] else real(0)
-        cuda.syncthreads()
+        memory, thread = cuda.shared.array(0, real), cuda.threadIdx.x
+        size = max(1 << n_bits, WARP * CORNERS)
+        own = cuda.blockIdx.x << shift | thread & (1 << shift) - 1
+        sample = min(own, len(angles) - 1)  # a spare team repeats the last sample, and gives out nothing
+        out = sums[sample, : sums.shape[1] * (own == sample)]
+        for index in range(thread, size, WARP):
+            address = index >> shift
+            for part in range(2):
+                place, given = _position(index) + part * IMAGINARY, address < 1 << n_bits
+                ket = (
+                    source[sample, 2 * address + part] if given and len(source) else real(not address | part)
+                )
+                bra = adjoint_source[sample, 2 * address + part] if given and len(adjoint_source) else real(0)
+                memory[place], memory[place + ADJOINT] = ket, bra
         for step in range(len(sweeps)):
-            sweep = sweeps[len(sweeps) - 1 - step if reverse else step]
-            if sweep["kind"] == TURN:
-                turn(sweep, terms, masks, memory, angles[sample], out[sample], reverse)
-            else:
-                fill_tables(sweep, (terms, codes, masks), memory, angles[sample], cotangents[sample], reverse)
-                diagonal(sweep, memory, reverse)
-                if (sweep["kind"] == PHASE) == reverse:
-                    collect(sweep, terms, codes, memory, out[sample])
-        if sink.shape[0]:
-            for row in range(cuda.threadIdx.x, size, cuda.blockDim.x):
-                sink[sample, row] = adjoint[row] if reverse else state[row]
+            cuda.syncthreads()
+            sweep = sweeps[_unsigned(len(sweeps) - 1 - step if reverse else step)]
+            if sweep[KIND] == TURN:
+                turn(memory, sweep, terms, factors, shift, angles[sample], out)
+                continue
+            numbers = angles[sample] if sweep[KIND] == PHASE else cotangents[sample]
+            for index in range(thread, size, WARP * CORNERS):
+                diagonal(memory, index, sweep, terms, factors, shift, numbers, out)
+        cuda.syncthreads()
+        for index in range(thread, 1 << n_bits + shift if len(sink) and own == sample else 0, WARP):
+            for part in range(2):
+                place = _position(index) + part * IMAGINARY + reverse * ADJOINT
+                sink[sample, 2 * (index >> shift) + part] = memory[place]
 
     return run_plan

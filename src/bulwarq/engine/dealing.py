@@ -8,13 +8,13 @@ import torch
 
 from bulwarq.engine.kernel import BAD_NORM, FIRST_STAGE, NORM, Job, run_steps
 from bulwarq.engine.lanes import VECTOR_BYTES
+from bulwarq.engine.memory import is_plenty
 from bulwarq.engine.plan import Plan
 from bulwarq.engine.workers import count_threads, launch
 from bulwarq.engine.workspace import borrow, lay_out
 
-_WORTH_A_TICKET = 4_000  # rows swept
-LARGE_BITS = 20  # from here on, threads may share a state
-_PRIVATE_BYTES = 2**28  # and do, if a real state each would take more than this
+_WORTH_A_TICKET = 4_000  # vectors swept
+LARGE_BITS = 20  # from here on, threads may share a state; a lone sample's, from two bits fewer
 _PARTS = 64  # of a large state. It does not depend on the threads, so neither do the sums.
 
 
@@ -45,7 +45,7 @@ def run(plan: Plan, job: Job) -> bool:
 def _run_large(plan: Plan, job: Job, steps: range, effort: int) -> bool:
     """Give each thread samples of its own if there are enough: passing a state between cores is slow."""
     rows, n_threads, itemsize = range(len(job.angles)), torch.get_num_threads(), job.angles.itemsize
-    apart = n_threads <= len(rows) and n_threads * itemsize << plan.task.n_bits <= _PRIVATE_BYTES
+    apart = n_threads <= len(rows) and is_plenty(4 * n_threads * itemsize << plan.task.n_bits)
     n_teams = n_threads if apart else 1
     size, places = lay_out(plan, itemsize, n_threads // n_teams, _PARTS)
     memory = borrow(n_teams * size, job.angles.dtype)

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from bulwarq.circuits import Circuit, Slot
 from bulwarq.circuits.gates import matrix_of
-from bulwarq.engine.adjoint import graphed_gradients, is_transformed
+from bulwarq.engine.adjoint import is_transformed, needs_plain_torch, plain_gradients
 from bulwarq.engine.memory import check_memory
 from bulwarq.engine.portable import apply
 from bulwarq.tensors import unit_rows
@@ -76,11 +76,12 @@ def expectations(
     tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
     compiled = angles.is_cpu and circuit.n_qubits <= _COMPILED_QUBITS and not any(map(is_transformed, inputs))
     compiled = compiled and (not tracked or _kernel().can_reverse(plan.sparse))
-    n_kept = len(plan.steps) if tracked and not compiled else 0
+    n_kept = tracked * (start is not None if compiled else len(plan.steps))  # states a row, for autograd
     chunk = max(1, min(_CHUNK_VALUES // size, _GRAPH_VALUES // (size * n_kept or 1)))
     check_memory(circuit.n_qubits, chunk * (n_kept // 2 + 3) << circuit.n_qubits, angles)
     if compiled:
         chunk = max(1, len(angles)) if start is None else max(chunk, _COMPILED_ROWS)
+    start = None if start is None else unit_rows(start).to(angles.dtype.to_complex())
     picks = [int(letters.translate(_DIGITS), 4) for letters in observables]
 
     def evolve(angles: Tensor, start: Tensor | None) -> Tensor:
@@ -111,17 +112,10 @@ class _Compiled(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         plan, picks, (phases, state) = ctx.plan, ctx.picks, ctx.saved_tensors
-        if torch.is_grad_enabled():
-            return (
-                None,
-                *graphed_gradients(partial(_evolve, plan, picks), (phases, state), cotangent),
-                None,
-            )
-        return (
-            None,
-            *_kernel().reverse(plan.sparse, phases, state, picks, cotangent, ctx.needs_input_grad[2]),
-            None,
-        )
+        if needs_plain_torch(cotangent):
+            return None, *plain_gradients(partial(_evolve, plan, picks), (phases, state), cotangent), None
+        gradients = _kernel().reverse(plan.sparse, phases, state, picks, cotangent, ctx.needs_input_grad[2])
+        return None, *gradients, None
 
 
 def _evolve(plan: _Plan, picks: list[int], phases: Tensor, start: Tensor) -> Tensor:
@@ -155,7 +149,6 @@ def _components(n_qubits: int, angles: Tensor, start: Tensor | None) -> Tensor:
     """Return the Pauli expectations of the start state, [B, 4^n], or [1, 4^n] for |0>."""
     if start is None:
         return reduce(torch.kron, [angles.new_tensor([[1, 0, 0, 1]])] * n_qubits)
-    start = unit_rows(start).to(angles.dtype.to_complex())
     # A density matrix is a state on 2n qubits: those of its row index, then those of its column index.
     state = (start.conj()[:, :, None] * start[:, None, :]).flatten(1)
     traces = torch.tensor(_paulis(1).reshape(4, 4)).to(state)
@@ -202,7 +195,7 @@ def _plan(circuit: Circuit, noise: Channels, dtype: torch.dtype, device: torch.d
         add((qubit,), None, noise.at_readout(qubit))
 
     def tensor(values: object) -> Tensor:
-        with torch.inference_mode(False):  # the cached tensor may later enter a graph
+        with torch.inference_mode(False), torch._C._DisableFuncTorch():  # the cached tensor outlives any mode
             return torch.tensor(values, dtype=dtype, device=device)
 
     steps = [

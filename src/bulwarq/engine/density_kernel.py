@@ -19,6 +19,7 @@ from bulwarq.engine.workers import count_threads, launch
 from bulwarq.engine.workspace import borrow
 
 _TAPE_BYTES = 2**29  # for all threads together
+_SPARE_ROWS = VECTOR_BYTES  # for the cosine and sine, and for transposing at the end of each part
 
 
 class Sparse(NamedTuple):
@@ -79,7 +80,7 @@ def _run(plan: Sparse, picks: list[int], *tensors: Tensor) -> None:
     )
     effort = n_tiles * len(plan.links) * plan.size * (3 if len(cotangents) else 1)
     n_threads = count_threads(min(n_tiles, _TAPE_BYTES // (tape * VECTOR_BYTES)), effort, kind=effort)
-    size = (tape + phases.shape[1] + len(picks) + 128) * VECTOR_BYTES
+    size = (tape + phases.shape[1] + len(picks) + _SPARE_ROWS) * VECTOR_BYTES
     memory = borrow(n_threads * size, phases.dtype)[: n_threads * size // phases.itemsize].reshape(
         n_threads, -1
     )

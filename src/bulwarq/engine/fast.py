@@ -73,9 +73,8 @@ def _reverse(
 
 
 def _run(plan: Plan, job: Job) -> None:
-    if len(job.angles) and not run(
-        plan, job
-    ):  # the careful way either copes with the start or names its fault
+    if len(job.angles) and not run(plan, job):
+        # The careful way either copes with the start or names its fault.
         job.sums.fill(0)
         run(plan, job._replace(start=unit_rows(torch.from_numpy(job.start)).numpy()))
 

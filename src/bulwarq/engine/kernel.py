@@ -20,7 +20,7 @@ from bulwarq.engine.shuffles import signs, total
 from bulwarq.engine.sweeps import cos_and_sin
 
 NORM, ENTER, FIRST_STAGE = range(3)
-TICKET = 8  # in a thread's row of `places`
+TICKET, ADDRESSES = 8, 16  # in a thread's row of `places`, after its offsets and a cache line apart
 SEAT, BAD_NORM = range(2)  # in the last row
 _NORMS = 1e-20, 1e20  # squared norms that surely neither vanished nor overflowed
 
@@ -81,7 +81,7 @@ def _work(tables: Tables, job: Job, share: Share, memory: Any, places: Any) -> N
         pointer(memory, own[5]),
         pointer(memory, own[6]),
         pointer(memory, own[7]),
-        pointer(own, TICKET + 8),  # a cache line further
+        pointer(own, ADDRESSES),
     )
     # A thread starts with the same items in every call, which its cache may still hold, then helps out.
     for turn in range(n_seats):
@@ -112,8 +112,8 @@ def _run_item(tables: Tables, job: Job, share: Share, tile: Tile, item: int) -> 
     for step in range(share.first, share.last):
         if step == NORM:
             if len(job.start) and not by_sample:
-                rows = job.start.shape[1] // width >> tables.row_bits
-                norm = transfers.squares(pointer(job.start[sample], 0), rows * first, rows * last)
+                each = 1 if _is_real(tables, job.start) else 2
+                norm = transfers.squares(pointer(job.start[sample], 0), each * first, each * last)
                 store(_norms(tile, share), part, norm)
         elif step == ENTER:
             if not _enter(tables, job, share, tile, sample, first, last):

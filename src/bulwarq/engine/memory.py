@@ -9,6 +9,11 @@ from bulwarq.errors import LimitError
 _SURELY_FITS = 2**26  # bytes; asking the system costs more than a small circuit does
 
 
+def is_plenty(size: int) -> bool:
+    """Say whether `size` bytes of main memory can be spent on speed alone."""
+    return size <= _SURELY_FITS or 4 * size <= psutil.virtual_memory().available
+
+
 def check_memory(n_qubits: int, n_states: int, like: Tensor) -> None:
     """Raise unless `n_states` complex vectors of `n_qubits` fit on the device of `like`, in its precision."""
     needed = n_states * 2 * like.element_size() << n_qubits

@@ -8,6 +8,7 @@ from bulwarq.engine.lowering import NO_SLOT, Angle, Rotation, commute
 Layer = list[Rotation]  # all phases, or all turns under one control
 
 _LOOK_BACK = 48  # layers; keeps planning linear in the number of gates
+_LOOK_AMONG = 256  # rotations of a layer, likewise
 _NEGLIGIBLE = 1e-15  # radians; what rounding leaves when constants cancel
 
 
@@ -48,8 +49,8 @@ def _absorb(rotation: Rotation, layer: Layer) -> bool:
     if bool(rotation.flip) != bool(layer[0].flip):
         return False
     ours = rotation.angle
-    for place, twin in enumerate(layer):
-        theirs = twin.angle
+    for place in range(max(0, len(layer) - _LOOK_AMONG), len(layer)):
+        twin, theirs = layer[place], layer[place].angle
         if twin[1:] == rotation[1:] and (ours.slot == theirs.slot or NO_SLOT in (ours.slot, theirs.slot)):
             offset = remainder(ours.offset + theirs.offset, 2 * pi)
             angle = Angle(max(ours.slot, theirs.slot), ours.rate + theirs.rate, offset)

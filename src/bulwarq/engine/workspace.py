@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from bulwarq.engine.kernel import ADDRESSES, TICKET
 from bulwarq.engine.lanes import VECTOR_BYTES
 from bulwarq.engine.plan import PHASE, READ, Plan
 
@@ -37,12 +38,12 @@ def lay_out(plan: Plan, itemsize: int, n_threads: int, n_parts: int) -> tuple[in
     columns = plan.task.circuit.n_slots + width, tables.n_observables + width
     # In rows: the parts' norms, then the fields of a `Tile`.
     sizes = np.tile(
-        [n_parts, state, state, 2 * n_terms, n_terms, *columns, max(columns), 6 * half + 64], (n_threads, 1)
+        [n_parts, state, state, 2 * n_terms, n_terms, *columns, max(columns), 6 * half + _GAP], (n_threads, 1)
     )
     if n_parts > 1:
         sizes[1:, :3] = 0
-    places = np.zeros((n_threads + 1, 2 * half + 24), np.int64)
-    places[:-1, :8] = sizes.cumsum().reshape(sizes.shape)[:, :8] * width
+    places = np.zeros((n_threads + 1, ADDRESSES + 2 * half + 8), np.int64)
+    places[:-1, :TICKET] = sizes.cumsum().reshape(sizes.shape)[:, :-1] * width
     if n_parts > 1:
         places[:-1, :2] = places[0, :2]
     return int(sizes.sum()) * VECTOR_BYTES, places
