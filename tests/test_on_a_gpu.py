@@ -62,7 +62,7 @@ def test_attacks_and_proofs_agree(data, pair):
     here, there = (bq.certify(model, data.x_test, data.y_test, threat) for model in pair)
     assert there.certified_accuracy == pytest.approx(here.certified_accuracy, abs=0.03)
     here, there = (bq.certify_smoothed(model, data.x_test, data.y_test, sigma=0.1) for model in pair)
-    assert there.certified_accuracy == pytest.approx(here.certified_accuracy, abs=0.06)
+    assert there.accuracy_at(0.1) == pytest.approx(here.accuracy_at(0.1), abs=0.06)
 
 
 @pytest.mark.parametrize("method", ["sealed", "stiq"])
