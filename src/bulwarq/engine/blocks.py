@@ -3,10 +3,9 @@
 from typing import Any, NamedTuple
 
 from bulwarq.engine import sweeps
-from bulwarq.engine.chains import chain, unchain
 from bulwarq.engine.compiling import inlined
 from bulwarq.engine.lanes import lane_count, lowest_bit, odd_parity, pointer
-from bulwarq.engine.plan import CHAIN, PHASE, READ, TRANSPOSE, TURN, Tables
+from bulwarq.engine.plan import PHASE, READ, TRANSPOSE, TURN, Tables
 from bulwarq.engine.sweeps import Half
 from bulwarq.engine.transfers import clear
 
@@ -41,10 +40,6 @@ def run_block(tables: Tables, stage: Any, tile: Tile, origin: int, reverse: bool
         if sweep.kind == TURN:
             if not is_idle(tables, tables.terms[sweep.first], origin):
                 _turn(tile, sweep, origin, masks, reverse)
-        elif sweep.kind == CHAIN and reverse:
-            unchain(tile.state, tile.adjoint, tile.trig, tile.results, sweep, origin, masks)
-        elif sweep.kind == CHAIN:
-            chain(tile.state, tile.trig, sweep, origin, masks)
         elif sweep.kind == TRANSPOSE:
             sweeps.trade_lanes(tile.state, sweep, origin, masks)
             if reverse:

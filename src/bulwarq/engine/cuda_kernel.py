@@ -23,7 +23,7 @@ from bulwarq.engine.cuda_plan import (
     LAST,
     N_CORNERS,
     N_STEPS,
-    PATTERN,
+    ODD,
     REAL,
     STEPS,
     WARP,
@@ -192,7 +192,7 @@ def build(itemsize: int, reverse: bool) -> Any:
                 memory[_unsigned(place ^ sweep[EDGES])],
                 memory[_unsigned((place ^ sweep[EDGES]) + IMAGINARY)],
             )
-            if sweep[PATTERN]:
+            if sweep[ODD]:
                 x, y = y, -x
             if reverse:
                 memory[_unsigned(place + ADJOINT)] += values[corner] * x

@@ -16,7 +16,7 @@ WARP, CORNERS = 32, 2**MAX_TURNS
 REAL, IMAGINARY, ADJOINT = 0, WARP, 2 * WARP  # what to add to a position
 # A sweep is one row of integers. From BASES on, each thread finds its first cube, or -1; the N_STEPS
 # vectors from STEPS on lead to its others. A readout's flip stands at EDGES.
-KIND, FIRST, LAST, PATTERN, N_CORNERS, N_STEPS, EDGES = range(7)
+KIND, FIRST, LAST, ODD, N_CORNERS, N_STEPS, EDGES = range(7)
 STEPS, BASES = EDGES + MAX_TURNS, WARP
 
 
@@ -53,7 +53,7 @@ def for_warps(plan: Plan) -> Tables:
             rows[-1][LAST] = sweep["last"]
             continue
         row = np.zeros(2 * WARP, np.int32)
-        row[:N_CORNERS] = sweep["kind"], sweep["first"], sweep["last"], sweep["pattern"]
+        row[:N_CORNERS] = sweep["kind"], sweep["first"], sweep["last"], sweep["odd"]
         row[EDGES] = position(sweep["base"] << shift)
         if sweep["kind"] == TURN:
             _write_cubes(row, sweep, plan.tables.masks, shift)

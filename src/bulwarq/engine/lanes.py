@@ -19,7 +19,7 @@ from numba.extending import intrinsic, models, overload, register_model
 _FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
 VECTOR_BYTES = 64 if "+avx512f" in _FEATURES else 32
 
-FUSE = ("contract",)  # allow fused multiply-add, but no reordering
+_FUSE = ("contract",)  # allow fused multiply-add, but no reordering
 
 
 class Lanes(types.Type):  # type: ignore[misc]
@@ -93,7 +93,7 @@ def _llvm(name: str) -> Callable[..., Any]:
 
 
 def _define(symbol: Any, instruction: str) -> None:
-    apply = _binary(lambda builder, x, y: getattr(builder, instruction)(x, y, flags=FUSE))
+    apply = _binary(lambda builder, x, y: getattr(builder, instruction)(x, y, flags=_FUSE))
 
     def resolve(left, right):  # type: ignore[no-untyped-def]  # Numba compares this signature with the lambda's
         if isinstance(left, Lanes) or isinstance(right, Lanes):
@@ -125,8 +125,8 @@ def dot(_: Any, left: Lanes, right: Lanes) -> Any:
     """Sum the products of two bundles' vectors, giving one vector."""
 
     def compute(builder: Any, xs: list[Any], ys: list[Any]) -> list[Any]:
-        products = [builder.fmul(x, y, flags=FUSE) for x, y in zip(xs, ys, strict=True)]
-        return [reduce(lambda total, product: builder.fadd(total, product, flags=FUSE), products)]
+        products = [builder.fmul(x, y, flags=_FUSE) for x, y in zip(xs, ys, strict=True)]
+        return [reduce(lambda total, product: builder.fadd(total, product, flags=_FUSE), products)]
 
     return _lanewise(Lanes(left.dtype), (left, right), compute)
 

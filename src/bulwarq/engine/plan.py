@@ -4,7 +4,6 @@ A state is a column of rows, each one SIMD vector. With `lane_bits` 0 a lane is 
 one stage of one block. Otherwise one sample fills the lanes, as `staging.py` describes.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -12,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bulwarq.engine.gf2 import Span, combine, in_order, parity, restrict, solve, units
+from bulwarq.engine.gf2 import Span, in_order, parity, restrict, solve, units
 from bulwarq.engine.lowering import Readout, Rotation
 from bulwarq.engine.reduction import Group, Task
 from bulwarq.engine.staging import Layout, Stage, cut
 
-TURN, PHASE, READ, TRANSPOSE, CHAIN = range(5)
+TURN, PHASE, READ, TRANSPOSE = range(4)
 MAX_TURNS = 3  # 2^3 corners of the state and of its adjoint fit in the vector registers
 
 
@@ -31,9 +30,8 @@ STAGE = np.dtype(_integers("begin", "end", "first", "middle", "last", "masks", "
 # One sweep over a block. It covers terms first..last. From `masks` on come, as rows:
 #   TURN, TRANSPOSE  `height` edges, then a basis of the `width`-dimensional space of cubes at `base`
 #   PHASE, READ      `width` vectors along which the terms before `middle` vary, then `height` vectors for
-#                    the others. READ pairs row i with i ^ `base`, times -i if `pattern` is set.
-#   CHAIN            like TURN, with each turn's control after the edges. `pattern` has the gates at row 0.
-SWEEP = np.dtype(_integers("kind", "first", "middle", "last", "masks", "width", "height", "base", "pattern"))
+#                    the others. READ pairs row i with i ^ `base`, times -i if `odd`.
+SWEEP = np.dtype(_integers("kind", "first", "middle", "last", "masks", "width", "height", "base", "odd"))
 # One rotation or readout. `column` is its slot or output. `sign`, `control` and `wanted` are tested against
 # the block's origin and the lane.
 TERM = np.dtype(
@@ -113,13 +111,9 @@ class _Writer:
         self.beyond = [*stage.outside, *units(self.lane_bits)]
         if stage.edges:
             self._sweep(TRANSPOSE, stage.edges, stage.reached, [])
-        middle, waiting = first, stage.groups[::-1]
-        while waiting:
-            group = waiting.pop()
-            if self._can_chain(chain := [group, *waiting[:-MAX_TURNS:-1]]):
-                self._chain([turn for (turn,) in chain])
-                del waiting[1 - MAX_TURNS :]
-            elif group[0].flip and isinstance(group[0], Rotation):
+        middle = first
+        for group in stage.groups:
+            if group[0].flip and isinstance(group[0], Rotation):
                 for place in range(0, len(group), MAX_TURNS):
                     self._turns(group[place : place + MAX_TURNS])
             else:
@@ -142,15 +136,14 @@ class _Writer:
         terms: list[tuple[float, ...]],
         n_wide: int = 0,
         base: int = 0,
-        pattern: int = 0,
-        controls: Sequence[int] = (),
+        odd: int = 0,
     ) -> None:
         first, shape = len(self.terms), (len(self.masks), len(wide), len(high))
         self.sweeps.append(
-            (kind, first, first + n_wide, first + len(terms), *shape, base >> self.lane_bits, pattern)
+            (kind, first, first + n_wide, first + len(terms), *shape, base >> self.lane_bits, odd)
         )
         self.terms += terms
-        self.masks += [*wide, *high] if kind in (PHASE, READ) else [*high, *controls, *wide]
+        self.masks += [*high, *wide] if kind in (TURN, TRANSPOSE) else [*wide, *high]
 
     def _turns(self, turns: Group) -> None:
         """The control's parity is the sum of a part within the block, and one that origin and lane fix."""
@@ -162,25 +155,6 @@ class _Writer:
             if varies or fixed == wanted:
                 terms = [_term(turn, 0, fixed) for turn in turns]
                 self._sweep(TURN, flips, cubes, terms, base=duals[0] * (wanted ^ fixed))
-
-    def _can_chain(self, groups: list[Group]) -> bool:
-        """A chain pays only where the state outgrows the L1 cache, and cannot treat lanes differently."""
-        turns = [group[0] for group in groups if len(group) == 1 and group[0].control]
-        return (
-            self.lane_bits > 0
-            and [restrict(turn.sign, [other.flip for other in turns]) for turn in turns] == units(MAX_TURNS)
-            and not any(turn.control % (1 << self.lane_bits) for turn in turns)
-        )
-
-    def _chain(self, turns: Group) -> None:
-        flips, controls = [turn.flip for turn in turns], [turn.control for turn in turns]
-        cubes = solve([turn.sign for turn in turns], self._reach(flips))[1]
-        steady = Span(solve(controls, cubes)[1])  # these first, so that the gates seldom change
-        steady.extend(cubes, len(cubes))
-        gates = [parity(t.control & combine(corner, flips)) == t.wanted for t in turns for corner in range(8)]
-        terms = [_term(turn._replace(control=0), 0) for turn in turns]
-        pattern = sum(gate << place for place, gate in enumerate(gates))
-        self._sweep(CHAIN, flips, steady.basis, terms, pattern=pattern, controls=controls)
 
     def _diagonal(self, group: Group) -> None:
         kind = READ if isinstance(group[0], Readout) else PHASE

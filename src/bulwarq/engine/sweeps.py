@@ -127,7 +127,7 @@ def unturn(
 ) -> None:
     """Undo `turn` on the state and its adjoint, and record each turn's gradient."""
     factors = _turn_factors(trig, sweep.first, len(edges), -1.0)
-    sum_0 = sum_1 = sum_2 = splat(trig, 0.0)
+    sum_0 = sum_1 = sum_2 = splat(trig, 0.0)  # the compiler drops those for which there is no edge
     base = 2 * (sweep.base ^ origin)
     for step in range(1, (1 << sweep.width) + 1):
         for part in range(2):
@@ -237,7 +237,7 @@ def unphase(state: Any, adjoint: Any, inner: Half, outer: Half) -> None:
 @inlined
 def _partner(state: Any, address: int, sweep: Any) -> Any:
     value = load(state, at(address ^ sweep.base))
-    return -1.0 * quarter(value, 0) if sweep.pattern else value
+    return -1.0 * quarter(value, 0) if sweep.odd else value
 
 
 @compiled
