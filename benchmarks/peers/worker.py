@@ -11,6 +11,7 @@ import resource
 import signal
 import statistics
 import sys
+import tempfile
 import time
 
 import numpy as np
@@ -52,14 +53,15 @@ def main():
             print(json.dumps(measure(peer, Case(*fields), limit, budget)), file=replies, flush=True)
             signal.setitimer(signal.ITIMER_REAL, 0)
             continue
-        if not os.fork():
-            resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_LIMIT, MEMORY_LIMIT))
-            print(json.dumps(measure(peer, Case(*fields), limit, budget)), file=replies, flush=True)
-            os._exit(0)
-        if status := os.wait()[1]:
-            if status != signal.SIGALRM:
+        with tempfile.TemporaryFile("w+") as reply:  # passed on only once the child has left its cores
+            if not os.fork():
+                resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_LIMIT, MEMORY_LIMIT))
+                print(json.dumps(measure(peer, Case(*fields), limit, budget)), file=reply, flush=True)
+                os._exit(0)
+            if (status := os.wait()[1]) not in (0, signal.SIGALRM):
                 print(f"{sys.argv[1]} crashed on {fields[0]} qubits, {fields[2:]}", file=sys.stderr)
-            print("null", file=replies, flush=True)
+            reply.seek(0)
+            print("null" if status else reply.read().strip(), file=replies, flush=True)
 
 
 if __name__ == "__main__":

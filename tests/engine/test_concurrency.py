@@ -103,3 +103,12 @@ def test_two_stalls_close_together_keep_short_runs_on_one_thread_for_a_while(mon
     assert (stalls.advises_one_thread(short), stalls.advises_one_thread(long)) == (True, False)
     clock.monotonic = lambda: 101.0
     assert not stalls.advises_one_thread(short)
+
+
+def test_runs_that_a_thread_misses_are_stalls_even_if_none_was_ever_quick(monkeypatch):
+    monkeypatch.setattr(workers, "time", SimpleNamespace(monotonic=lambda: 100.0))
+    for absent in False, True:
+        stalls = workers._Stalls()
+        for _ in range(2):
+            stalls.note(1, 8e-3, absent)
+        assert stalls.advises_one_thread(1) == absent

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from bulwarq.engine.kernel import BAD_NORM, FIRST_STAGE, NORM, Job, run_steps
+from bulwarq.engine.kernel import BAD_NORM, DONE, FIRST_STAGE, NORM, Job, run_steps
 from bulwarq.engine.lanes import VECTOR_BYTES
 from bulwarq.engine.memory import is_plenty
 from bulwarq.engine.plan import Plan
@@ -38,7 +38,7 @@ def run(plan: Plan, job: Job) -> bool:
     size, places = lay_out(plan, itemsize, n_threads, 1)
     share, places = (first, last, 1, n_tiles, 1 + _WORTH_A_TICKET // effort), places.copy()
     arguments = plan.arguments, tuple(job), share, borrow(size, job.angles.dtype), places
-    launch(run_steps, arguments, n_threads, kind)
+    launch(run_steps, arguments, n_threads, kind, places[:-1, DONE])
     return not places[-1, BAD_NORM]
 
 

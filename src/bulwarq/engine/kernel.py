@@ -20,7 +20,7 @@ from bulwarq.engine.shuffles import signs, total
 from bulwarq.engine.sweeps import cos_and_sin
 
 NORM, ENTER, FIRST_STAGE = range(3)
-TICKET, ADDRESSES = 8, 16  # in a thread's row of `places`, after its offsets and a cache line apart
+TICKET, DONE, ADDRESSES = 8, 16, 17  # in a thread's row of `places`, after its offsets
 SEAT, BAD_NORM = range(2)  # in the last row
 _NORMS = 1e-20, 1e20  # squared norms that surely neither vanished nor overflowed
 
@@ -56,7 +56,7 @@ def _build(checksum: int) -> Any:
     ) -> None:
         """Run every item. The first three arguments are plain tuples, whose types Numba finds faster.
 
-        Row t of `places` has thread t's offsets into `memory`, its tickets, and its own integers.
+        Row t of `places` has thread t's offsets into `memory`, its counters, and its own integers.
         """
         _ = checksum
         on_threads(parallel, n_threads, _work, (Tables(*tables), Job(*job), Share(*share), memory, places))
@@ -92,6 +92,7 @@ def _work(tables: Tables, job: Job, share: Share, memory: Any, places: Any) -> N
             if first >= end:
                 break
             for item in range(first, min(first + share.chunk, end)):
+                own[DONE] += 1
                 if not _run_item(tables, job, share, tile, item):
                     counters[BAD_NORM] = 1
 

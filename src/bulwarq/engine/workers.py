@@ -32,11 +32,13 @@ class _Stalls:
         self.quickest: dict[int, float] = {}  # by kind of run
         self.last = self.alone_until = 0.0
 
-    def note(self, kind: int, seconds: float) -> None:
+    def note(self, kind: int, seconds: float, absent: bool = False) -> None:
+        """A run that a thread missed altogether says nothing of how quick its kind can be."""
         if len(self.quickest) > 4096:
             self.quickest.clear()
-        quickest = self.quickest[kind] = min(seconds, self.quickest.get(kind, seconds))
-        if seconds > 3 * quickest + self.SLICE:
+        if not absent:
+            self.quickest[kind] = min(seconds, self.quickest.get(kind, seconds))
+        if seconds > 3 * self.quickest.get(kind, 0) + self.SLICE:
             now = time.monotonic()
             if now - seconds < max(self.last, self.alone_until) + self.CLOSE:
                 self.alone_until = now + self.PAUSE
@@ -58,15 +60,20 @@ def count_threads(n_items: int, effort: int, kind: int) -> int:
     return 1 if n_threads > 1 and _stalls.advises_one_thread(kind) else n_threads
 
 
-def launch(kernel: Callable[..., None], arguments: tuple[Any, ...], n_threads: int, kind: int) -> None:
-    """Call `kernel(*arguments, n_threads, parallel)` so that its threads, which take tickets, all run."""
+def launch(
+    kernel: Callable[..., None], arguments: tuple[Any, ...], n_threads: int, kind: int, done: Any = ()
+) -> None:
+    """Call `kernel(*arguments, n_threads, parallel)` so that its threads, which take tickets, all run.
+
+    If the kernel counts each thread's items, `done` is where.
+    """
     if n_threads == 1:
         kernel(*arguments, 1, 0)
     elif PARALLEL and os.getpid() == _IMPORTED_BY and multiprocessing.parent_process() is None:
         _guard_forks()
         began = time.monotonic()
         kernel(*arguments, n_threads, PARALLEL)
-        _stalls.note(kind, time.monotonic() - began)
+        _stalls.note(kind, time.monotonic() - began, absent=not all(done))
     else:  # OpenMP threads are not to be had, or may have been lost in a fork
         with ThreadPoolExecutor(n_threads) as pool:
             list(pool.map(lambda _: kernel(*arguments, 1, 0), range(n_threads)))
