@@ -40,7 +40,8 @@ def run(peer, case, *, against=None, limit=60.0, budget=1.0):
         for key in "values", "gradient":
             size = min(len(result[key]), len(against[key]))
             # Some peers add up millions of terms in single precision, and lose half a percent.
-            scale = np.abs(against[key]).max(initial=0) * (1 if case.n_qubits < 20 else 10)
-            tolerance = 5e-4 + 2e-3 * scale if "float32" in (case.dtype, against["dtype"]) else 1e-8
+            slack = 10 if case.n_qubits >= 20 and peer != "ours" else 1
+            rounding = slack * (5e-4 + 2e-3 * np.abs(against[key]).max(initial=0))
+            tolerance = rounding if "float32" in (case.dtype, against["dtype"]) else 1e-8
             np.testing.assert_allclose(result[key][:size], against[key][:size], 0, tolerance, err_msg=peer)
     return result
