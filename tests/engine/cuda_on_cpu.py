@@ -1,10 +1,8 @@
 """Cross-checks of the CUDA kernel's logic. `test_cuda.py` runs this file under Numba's CUDA simulator."""
 
 import contextlib
-import math
 import sys
 import threading
-from types import SimpleNamespace
 
 import torch
 from numba import cuda as numba_cuda
@@ -12,7 +10,7 @@ from numba.cuda.simulator.kernelapi import FakeCUDAModule
 from torch.testing import assert_close
 
 from bulwarq.circuits import strongly_entangling
-from bulwarq.engine import cuda, cuda_kernel, portable
+from bulwarq.engine import cuda, portable
 from tests.random_circuits import (
     random_angles,
     random_circuit,
@@ -40,10 +38,6 @@ def check(circuit, dtype, tolerance, n_rows=2):
     assert_close(results(cuda), results(portable), atol=tolerance, rtol=0)
 
 
-def of_half_turns(angle):
-    return math.sin(math.pi * angle), math.cos(math.pi * angle)
-
-
 class Warp:
     """The simulator has no shuffles, and its barrier is slow. A block is one warp, so these stand in."""
 
@@ -67,7 +61,6 @@ if __name__ == "__main__":
     sys.setswitchinterval(1e-5)  # the simulator polls its threads
     for name in "syncthreads", "shfl_sync", "shfl_xor_sync":
         setattr(FakeCUDAModule, name, getattr(Warp, name))
-    cuda_kernel.libdevice = SimpleNamespace(sincospif=of_half_turns, sincospi=of_half_turns, rint=round)
     numba_cuda.gpus = [contextlib.nullcontext()]
     cuda._borrow, cuda._stream = lambda matrix: matrix.detach().numpy(), lambda device: 0
     check(random_circuit(1, 1, repeats=1), torch.float32, 1e-4)

@@ -9,7 +9,6 @@ from functools import cache
 from typing import Any
 
 from numba import cuda, types
-from numba.cuda import libdevice
 
 from bulwarq.engine import cuda_plan
 from bulwarq.engine.cuda_plan import (
@@ -39,7 +38,6 @@ _position = _device(cuda_plan.position)
 def build(itemsize: int, reverse: bool) -> Any:
     """Return the kernel for reals of `itemsize` bytes and one direction. A matrix not needed has no rows."""
     real = types.float32 if itemsize == 4 else types.float64
-    sin_and_cos = libdevice.sincospif if itemsize == 4 else libdevice.sincospi  # of half turns
 
     @_device
     def signed(value: Any, bits: int) -> Any:
@@ -58,12 +56,11 @@ def build(itemsize: int, reverse: bool) -> Any:
 
     @_device
     def angle_of(term: int, terms: Any, factors: Any, angles: Any) -> Any:
-        """Return it in half turns. Whole turns go in double precision, so that sums keep their digits."""
+        """Whole turns are taken off in double precision, so that sums of angles keep their digits."""
         column, angle = terms[term, 0], factors[term, 1]
         if column >= 0:
             angle += factors[term, 0] * angles[_unsigned(column)]
-        turns = angle * (0.5 / math.pi)
-        return real(2 * (turns - libdevice.rint(turns)))
+        return real(angle - 2 * math.pi * math.floor(angle * (0.5 / math.pi) + 0.5))
 
     @_device
     def add_result(term: int, terms: Any, factors: Any, out: Any, value: Any) -> None:
@@ -82,7 +79,7 @@ def build(itemsize: int, reverse: bool) -> Any:
         member, count, n_corners = cuda.threadIdx.x >> shift, sweep[LAST] - sweep[FIRST], sweep[N_CORNERS]
         term = _unsigned(sweep[FIRST] + min(member, count - 1))
         angle = angle_of(term, terms, factors, angles)
-        own_sin, own_cos = sin_and_cos(-angle if reverse else angle)
+        own_cos, own_sin = math.cos(angle), math.sin(-angle if reverse else angle)
         cos, sin = cuda.local.array(MAX_TURNS, real), cuda.local.array(MAX_TURNS, real)
         ket, bra = cuda.local.array(CORNERS, real), cuda.local.array(CORNERS, real)
         sums, places = cuda.local.array(MAX_TURNS, real), cuda.local.array(CORNERS, _unsigned)
@@ -182,7 +179,7 @@ def build(itemsize: int, reverse: bool) -> Any:
         for corner in range(CORNERS):
             place = _position(index) ^ _position(corner * WARP)
             if is_phase:
-                sin, cos = sin_and_cos(values[corner] if reverse else -values[corner])
+                cos, sin = math.cos(values[corner]), math.sin(values[corner] if reverse else -values[corner])
                 x, y = multiply(memory, place, cos, sin)
                 if reverse:
                     u, v = multiply(memory, place + ADJOINT, cos, sin)
