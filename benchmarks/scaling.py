@@ -1,5 +1,6 @@
 """How the engine scales: with threads, beside a busy process, with rows, and in memory; and how it starts."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import torch
 import bulwarq as bq
 from benchmarks.peers import ours
 from benchmarks.race import case_of
-from benchmarks.timing import mean_seconds, median_seconds
+from benchmarks.timing import mean_seconds
 
 SIZES = (
     (8, 32, 20),
@@ -22,6 +23,7 @@ SIZES = (
     (20, 2, 20),
     (22, 2, 4),
 )
+ROUNDS = 5
 MEMORY = """
 import sys, torch, bulwarq as bq
 def peak(): return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
@@ -57,6 +59,15 @@ def bare_call_for(n_qubits, n_layers, n_rows):
     return lambda: torch.autograd.grad(simulator.expectations(circuit, angles, observables), angles, ones)
 
 
+def in_turns(*runs):
+    """Return the mean seconds of each (threads, call). They take turns, as a shared host's speed drifts."""
+    totals = [0.0] * len(runs)
+    for _, (place, (n_threads, call)) in itertools.product(range(ROUNDS), enumerate(runs)):
+        torch.set_num_threads(n_threads)
+        totals[place] += mean_seconds(call, 0.4, at_least=1) / ROUNDS
+    return totals
+
+
 def in_a_new_process(script, *arguments, **environment):
     command = [sys.executable, "-c", script, *map(str, arguments)]
     return float(subprocess.check_output(command, env=os.environ | environment))
@@ -66,15 +77,13 @@ def main():
     print("Qubits, layers, rows: two threads against one; the cost of one busy process beside two;")
     print("and that cost when the call holds no operation of torch's own")
     for size in SIZES:
-        call, bare, quiet = call_for(*size), bare_call_for(*size), []
-        for n_threads, each in (1, call), (2, call), (2, bare):
-            torch.set_num_threads(n_threads)
-            quiet.append(mean_seconds(each, 2))
+        call, bare = call_for(*size), bare_call_for(*size)
+        quiet = in_turns((1, call), (2, call), (2, bare))
         with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
             costs = mean_seconds(call, 2) / quiet[1], mean_seconds(bare, 2) / quiet[2]
             busy.kill()
         print(f"  {size!s:16}", *(f"{ratio:6.2f}x" for ratio in (quiet[0] / quiet[1], *costs)))
-    few, many = (median_seconds(call_for(8, 32, n_rows)) for n_rows in (2_000, 20_000))
+    few, many = in_turns(*((2, call_for(8, 32, n_rows)) for n_rows in (2_000, 20_000)))
     print(f"Ten times the rows: {many / few:.1f}x the time")
     for size in (20, 1), (20, 2), (20, 9), (23, 3):
         print(f"Qubits and rows {size}: {in_a_new_process(MEMORY, *size):.1f} state vectors on one thread")
