@@ -26,7 +26,8 @@ def _lane_bits(n_bits: int, angles: Tensor) -> int:
     if n_bits < min(_SPREAD_COST):
         return 0
     n_rows, width = angles.shape[0], VECTOR_BYTES // angles.element_size()
-    padded = n_rows + -n_rows % (2 * width)  # for two threads; the true number must not change the rounding
+    # Whole tiles for two threads. Asking how many there are would make the last digits depend on it.
+    padded = n_rows + -n_rows % (2 * width)
     return width.bit_length() - 1 if n_rows * _SPREAD_COST.get(n_bits, 0) <= padded else 0
 
 
@@ -50,9 +51,8 @@ def _forward(plan: Plan, angles: Tensor, start: Tensor | None, keep: bool) -> Pa
     else:
         states = np.empty((n_rows, 2 << plan.task.n_bits), dtype)
     _run(plan, Job(matrix, nothing if start is None else _matrix(start), kept, nothing, values, states))
-    return torch.from_numpy(values if tables.n_observables else states), torch.from_numpy(kept) if len(
-        kept
-    ) else None
+    output = values if tables.n_observables else states
+    return torch.from_numpy(output), torch.from_numpy(kept) if len(kept) else None
 
 
 def _reverse(
@@ -63,12 +63,8 @@ def _reverse(
     source = nothing if start is None else _matrix(start)
     gradients = _new_sums(plan, matrix.shape, matrix.dtype)
     by_start = np.empty_like(source) if for_start else nothing
-    _run(
-        plan,
-        Job(
-            matrix, source, nothing if kept is None else kept.numpy(), _matrix(cotangent), gradients, by_start
-        ),
-    )
+    finals = nothing if kept is None else kept.numpy()
+    _run(plan, Job(matrix, source, finals, _matrix(cotangent), gradients, by_start))
     return torch.from_numpy(gradients), torch.from_numpy(by_start) if for_start else None
 
 
