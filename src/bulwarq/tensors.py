@@ -55,6 +55,16 @@ def unit_rows(state: Tensor) -> Tensor:
     return torch.view_as_complex(parts.contiguous().unflatten(1, (-1, 2))) if state.is_complex() else parts
 
 
+def unit_states(start: Tensor, angles: Tensor) -> Tensor:
+    """Return `unit_rows(start)` as complex numbers in the precision of `angles`."""
+    return unit_rows(start).to(angles.dtype.to_complex())
+
+
+def is_tracked(angles: Tensor, start: Tensor | None) -> bool:
+    """Say whether autograd will record a simulation of these inputs."""
+    return torch.is_grad_enabled() and (angles.requires_grad or (start is not None and start.requires_grad))
+
+
 def as_labels(labels: ArrayLike, n_rows: int, n_classes: int | None = None, name: str = "y") -> Tensor:
     """Return `labels` as int64 of shape [n_rows], each in 0..n_classes-1."""
     values = as_tensor(labels, name)

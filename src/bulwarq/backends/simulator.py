@@ -20,7 +20,7 @@ from bulwarq.engine import density
 from bulwarq.engine.memory import check_memory
 from bulwarq.errors import InputError
 from bulwarq.settings import Settings, validated
-from bulwarq.tensors import ArrayLike, unit_rows
+from bulwarq.tensors import ArrayLike, is_tracked, unit_rows
 
 Engine = Literal["fast", "portable", "cuda"]
 
@@ -98,7 +98,7 @@ class Simulator:
         if self.shots is None:
             return self._exact(circuit, angles, observables, start)
         sampled = self._measure(circuit, angles, observables, start)
-        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (angles, start)):
+        if is_tracked(angles, start):
             exact = self._exact(circuit, angles, observables, start)
             return sampled + (exact - exact.detach())
         return sampled

@@ -13,7 +13,7 @@ from bulwarq.circuits import Circuit
 from bulwarq.engine import portable
 from bulwarq.engine.plan import Plan, make_plan
 from bulwarq.engine.reduction import reduce_circuit
-from bulwarq.tensors import unit_rows
+from bulwarq.tensors import is_tracked, unit_rows
 
 Pair = tuple[Tensor, Tensor | None]
 
@@ -39,7 +39,7 @@ class Runner:
             return _portable(circuit, observables, angles, start)
         task = reduce_circuit(circuit, tuple(observables), start is None)
         plan = make_plan(task, self.lane_bits(task.n_bits, angles))
-        if torch.is_grad_enabled() and (angles.requires_grad or (start is not None and start.requires_grad)):
+        if is_tracked(angles, start):
             start = unit_rows(start) if start is not None and start.requires_grad else start
             return _Adjoint.apply(self, plan, angles, start)  # type: ignore[no-any-return, no-untyped-call]
         return _forward(self, plan, angles, start, keep=False)[0]

@@ -14,7 +14,7 @@ from bulwarq.engine.adjoint import Pair, Runner
 from bulwarq.engine.cuda_plan import WARP, for_warps, sample_bits, shared_size
 from bulwarq.engine.plan import Plan
 from bulwarq.extras import needs_extra
-from bulwarq.tensors import unit_rows
+from bulwarq.tensors import unit_states
 
 with needs_extra("cuda"):
     import numba_cuda  # noqa: F401  # without it, `numba.cuda` is Numba's own deprecated target
@@ -48,7 +48,7 @@ def states(circuit: Circuit, angles: Tensor, start: Tensor | None) -> Tensor:
 
 def _unit(start: Tensor | None, angles: Tensor) -> Tensor | None:
     """The kernel takes only complex amplitudes of norm 1."""
-    return None if start is None else unit_rows(start).to(angles.dtype.to_complex())
+    return None if start is None else unit_states(start, angles)
 
 
 def _forward(plan: Plan, angles: Tensor, start: Tensor | None, keep: bool) -> Pair:

@@ -7,11 +7,10 @@ import numpy as np
 import torch
 
 from bulwarq.engine.kernel import BAD_NORM, DONE, FIRST_STAGE, NORM, Job, run_steps
-from bulwarq.engine.lanes import VECTOR_BYTES
 from bulwarq.engine.memory import is_plenty
 from bulwarq.engine.plan import Plan
 from bulwarq.engine.workers import count_threads, launch
-from bulwarq.engine.workspace import borrow, lay_out
+from bulwarq.engine.workspace import borrow, lay_out, tiles_for
 
 _WORTH_A_TICKET = 4_000  # vectors swept
 LARGE_BITS = 20  # from here on, threads may share a state; a lone sample's, from two bits fewer
@@ -20,7 +19,7 @@ _PARTS = 64  # of a large state. It does not depend on the threads, so neither d
 
 def count_tiles(plan: Plan, n_rows: int, itemsize: int) -> int:
     """Return the number of tiles that hold a batch."""
-    return n_rows if plan.tables.lane_bits else -(-n_rows * itemsize // VECTOR_BYTES)
+    return n_rows if plan.tables.lane_bits else tiles_for(n_rows, itemsize)
 
 
 def run(plan: Plan, job: Job) -> bool:

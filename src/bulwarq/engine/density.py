@@ -22,7 +22,7 @@ from bulwarq.circuits.gates import matrix_of
 from bulwarq.engine.adjoint import is_transformed, needs_plain_torch, plain_gradients
 from bulwarq.engine.memory import check_memory
 from bulwarq.engine.portable import apply
-from bulwarq.tensors import unit_rows
+from bulwarq.tensors import is_tracked, unit_states
 
 Matrix = NDArray[np.float64]
 
@@ -73,7 +73,7 @@ def expectations(
     """Return the expectation of each Pauli string as it is read out, [B, observables]."""
     plan, size = _plan(circuit, noise, angles.dtype, angles.device), 4**circuit.n_qubits
     inputs = [angles] if start is None else [angles, start]
-    tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+    tracked = is_tracked(angles, start)
     compiled = angles.is_cpu and circuit.n_qubits <= _COMPILED_QUBITS and not any(map(is_transformed, inputs))
     compiled = compiled and (not tracked or _kernel().can_reverse(plan.sparse))
     n_kept = tracked * (start is not None if compiled else len(plan.steps))  # states a row, for autograd
@@ -81,7 +81,7 @@ def expectations(
     check_memory(circuit.n_qubits, chunk * (n_kept // 2 + 3) << circuit.n_qubits, angles)
     if compiled:
         chunk = max(1, len(angles)) if start is None else max(chunk, _COMPILED_ROWS)
-    start = None if start is None else unit_rows(start).to(angles.dtype.to_complex())
+    start = None if start is None else unit_states(start, angles)
     picks = [int(letters.translate(_DIGITS), 4) for letters in observables]
 
     def evolve(angles: Tensor, start: Tensor | None) -> Tensor:

@@ -16,7 +16,7 @@ from bulwarq.engine.openmp import on_threads
 from bulwarq.engine.sweeps import cos_and_sin
 from bulwarq.engine.transfers import clear, lanes_to_samples, samples_to_lanes
 from bulwarq.engine.workers import count_threads, launch
-from bulwarq.engine.workspace import borrow
+from bulwarq.engine.workspace import as_matrix, borrow, tiles_for
 
 _TAPE_BYTES = 2**29  # for all threads together
 _SPARE_ROWS = VECTOR_BYTES  # for the cosine and sine, and for transposing at the end of each part
@@ -72,12 +72,9 @@ def _tape_rows(plan: Sparse, *, reverse: bool) -> int:
 
 
 def _run(plan: Sparse, picks: list[int], *tensors: Tensor) -> None:
-    matrices = tuple(np.ascontiguousarray(tensor.numpy(force=True)) for tensor in tensors)
+    matrices = tuple(map(as_matrix, tensors))
     phases, _, cotangents, _, _ = matrices
-    n_tiles, tape = (
-        -(-phases.shape[0] * phases.itemsize // VECTOR_BYTES),
-        _tape_rows(plan, reverse=len(cotangents) > 0),
-    )
+    n_tiles, tape = tiles_for(len(phases), phases.itemsize), _tape_rows(plan, reverse=len(cotangents) > 0)
     effort = n_tiles * len(plan.links) * plan.size * (3 if len(cotangents) else 1)
     n_threads = count_threads(min(n_tiles, _TAPE_BYTES // (tape * VECTOR_BYTES)), effort, kind=effort)
     size = (tape + phases.shape[1] + len(picks) + _SPARE_ROWS) * VECTOR_BYTES

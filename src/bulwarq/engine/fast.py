@@ -12,6 +12,7 @@ from bulwarq.engine.dealing import LARGE_BITS, count_tiles, run
 from bulwarq.engine.kernel import Job
 from bulwarq.engine.lanes import VECTOR_BYTES
 from bulwarq.engine.plan import Plan
+from bulwarq.engine.workspace import as_matrix
 from bulwarq.tensors import unit_rows
 
 # What spreading a sample over the lanes costs, against a full tile with a sample a lane. Smaller states
@@ -42,7 +43,7 @@ def _room_to_keep(plan: Plan, angles: Any) -> Any:
 
 
 def _forward(plan: Plan, angles: Tensor, start: Tensor | None, keep: bool) -> Pair:
-    matrix = _matrix(angles)
+    matrix = as_matrix(angles)
     n_rows, dtype, tables = len(matrix), matrix.dtype, plan.tables
     values = states = nothing = _nothing(dtype)
     kept = _room_to_keep(plan, matrix) if keep else nothing
@@ -50,7 +51,7 @@ def _forward(plan: Plan, angles: Tensor, start: Tensor | None, keep: bool) -> Pa
         values = _new_sums(plan, (n_rows, tables.n_observables), dtype)
     else:
         states = np.empty((n_rows, 2 << plan.task.n_bits), dtype)
-    _run(plan, Job(matrix, nothing if start is None else _matrix(start), kept, nothing, values, states))
+    _run(plan, Job(matrix, nothing if start is None else as_matrix(start), kept, nothing, values, states))
     output = values if tables.n_observables else states
     return torch.from_numpy(output), torch.from_numpy(kept) if len(kept) else None
 
@@ -58,13 +59,13 @@ def _forward(plan: Plan, angles: Tensor, start: Tensor | None, keep: bool) -> Pa
 def _reverse(
     plan: Plan, angles: Tensor, start: Tensor | None, kept: Tensor | None, cotangent: Tensor, for_start: bool
 ) -> Pair:
-    matrix = _matrix(angles)
+    matrix = as_matrix(angles)
     nothing = _nothing(matrix.dtype)
-    source = nothing if start is None else _matrix(start)
+    source = nothing if start is None else as_matrix(start)
     gradients = _new_sums(plan, matrix.shape, matrix.dtype)
     by_start = np.empty_like(source) if for_start else nothing
     finals = nothing if kept is None else kept.numpy()
-    _run(plan, Job(matrix, source, finals, _matrix(cotangent), gradients, by_start))
+    _run(plan, Job(matrix, source, finals, as_matrix(cotangent), gradients, by_start))
     return torch.from_numpy(gradients), torch.from_numpy(by_start) if for_start else None
 
 
@@ -73,11 +74,6 @@ def _run(plan: Plan, job: Job) -> None:
         # The careful way either copes with the start or names its fault.
         job.sums.fill(0)
         run(plan, job._replace(start=unit_rows(torch.from_numpy(job.start)).numpy()))
-
-
-def _matrix(tensor: Tensor) -> Any:
-    """NumPy makes any copy: torch would wake its threads, which stall on a busy machine."""
-    return np.ascontiguousarray(tensor.numpy(force=True))
 
 
 def _new_sums(plan: Plan, shape: tuple[int, ...], dtype: Any) -> Any:

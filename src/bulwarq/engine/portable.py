@@ -12,20 +12,18 @@ from torch import Tensor
 from bulwarq.circuits import GATES, Circuit, Operation, Slot
 from bulwarq.circuits.gates import matrix_of
 from bulwarq.engine.memory import check_memory
-from bulwarq.tensors import unit_rows
+from bulwarq.tensors import is_tracked, unit_states
 
 
 def states(circuit: Circuit, angles: Tensor, start: Tensor | None) -> Tensor:
     """Return the final amplitudes, [B, 2^n], from angles [B, slots] and start amplitudes or |0>."""
-    tracked = torch.is_grad_enabled() and (
-        angles.requires_grad or (start is not None and start.requires_grad)
-    )
+    tracked = is_tracked(angles, start)
     check_memory(circuit.n_qubits, len(angles) * (3 + tracked * len(circuit.operations)), angles)
     if start is None:
         state = angles.new_zeros(len(angles), 2**circuit.n_qubits, dtype=angles.dtype.to_complex())
         state[:, 0] = 1
     else:
-        state = unit_rows(start).to(angles.dtype.to_complex())
+        state = unit_states(start, angles)
     for operation in circuit.operations:
         state = apply(gate_matrix(operation, angles), state, operation.qubits)
     return state

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from bulwarq.engine.kernel import ADDRESSES, TICKET
 from bulwarq.engine.lanes import VECTOR_BYTES
@@ -15,6 +16,16 @@ _RETAINED_BYTES = 2**26
 _GAP = VECTOR_BYTES // 2 + 9  # rows: room to transpose, and an odd shift between two states' cache sets
 
 _local = threading.local()
+
+
+def as_matrix(tensor: Tensor) -> Any:
+    """Return a C-ordered array. NumPy makes any copy: torch's threads stall on a busy machine."""
+    return np.ascontiguousarray(tensor.numpy(force=True))
+
+
+def tiles_for(n_rows: int, itemsize: int) -> int:
+    """Return the number of tiles that hold `n_rows` samples, one a lane."""
+    return -(-n_rows * itemsize // VECTOR_BYTES)
 
 
 def borrow(size: int, dtype: Any) -> Any:
