@@ -1,5 +1,18 @@
 """The errors that a user's mistake raises. Each message gives the value, the rule and the next step."""
 
+import shlex
+from contextvars import ContextVar
+
+on_command_line = ContextVar("on_command_line", default=False)
+
+
+def option(name: str, value: object = None) -> str:
+    """Spell an option as its reader would type it: `ignore='id'` in Python, `--ignore id` in a shell."""
+    if not on_command_line.get():
+        return f"{name}={'' if value is None else repr(value)}"
+    flag = f"--{name.replace('_', '-')}"
+    return flag if value is None or value is True else f"{flag} {shlex.quote(str(value))}"
+
 
 class BulwarqError(Exception):
     """Base of every error that Bulwarq raises on purpose."""

@@ -20,7 +20,7 @@ from bulwarq.cli.serve import serve
 from bulwarq.cli.split import split
 from bulwarq.cli.study import study
 from bulwarq.cli.train import train
-from bulwarq.errors import BulwarqError
+from bulwarq.errors import BulwarqError, on_command_line
 from bulwarq.version import __version__
 
 app = Typer(
@@ -68,11 +68,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _run(arguments: Sequence[str] | None) -> None:
+    token = on_command_line.set(True)
     try:
         app(arguments, prog_name="bulwarq")
     except BulwarqError as error:
-        say(f"Error: {error}".replace("allow_same_provider=True", "--allow-same-provider"), "red")
+        say(f"Error: {error}", "red")
         raise SystemExit(2) from None
     except Exception:  # Python's own code for this is 1, which a script would take for a missed threshold
         say(traceback.format_exc())
         raise SystemExit(3) from None
+    finally:
+        on_command_line.reset(token)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bulwarq.backends import Backend
 from bulwarq.data import Schema
-from bulwarq.errors import InputError
+from bulwarq.errors import InputError, option
 from bulwarq.models.base import Recipe
 from bulwarq.models.hybrid_model import Hybrid
 from bulwarq.models.split import SplitConfig, SplitModel
@@ -100,5 +100,5 @@ class Stiq(SplitModel):
             if provider is not None and count > 1 and not allow_same_provider:
                 raise InputError(
                     f"{count} STIQ shares would run at {provider!r}, which could then put them together. "
-                    "Use different providers or a sealed model, or pass allow_same_provider=True."
+                    f"Use different providers or a sealed model, or pass {option('allow_same_provider', True)}."
                 )
