@@ -11,17 +11,15 @@ from torch import Tensor
 from bulwarq.data.conforming import features, labelled_like, refuse_table_options
 from bulwarq.data.dataset import Dataset
 from bulwarq.data.encoding import Encoder, fit_columns
-from bulwarq.data.hashing import HashedRows
+from bulwarq.data.holdout import held_out_rows, unseen_rows
 from bulwarq.data.labels import NONE, Labels
 from bulwarq.data.names import Key, Keys, listed, numbered, places
 from bulwarq.data.readers.images import Images
 from bulwarq.data.samples import PIXELS, Mask, Samples
-from bulwarq.data.schema import Schema, Split
+from bulwarq.data.schema import Schema
 from bulwarq.data.sources import Source, open_source, source_name
-from bulwarq.data.splitting import new_split, recorded_split, seen_rows
 from bulwarq.errors import InputError
 from bulwarq.settings import Settings, validated
-from bulwarq.text import counted
 
 
 class _Options(Settings):
@@ -65,7 +63,9 @@ def load_data(
         raise InputError("A trained model keeps its classes and its image size. Leave those options out.")
     labels, pixels = samples.require_labels(name), samples.holds_pixels
     samples = samples.as_floats(pixels=pixels)
-    test, splits, note = _split(samples, labels, like.splits if like else (), options, name)
+    test, splits, note = held_out_rows(
+        samples, labels, like.splits if like else (), options.seed, options.stratify, name
+    )
     schema = like or _fitted(samples, labels, ~test, pixels, class_subset=classes is not None)
     encoder = Encoder(schema.columns)
     x = features(samples, schema, encoder, name)
@@ -91,7 +91,7 @@ def load_audit_data(
     """
     samples, name = labelled_like(source, schema, label, ignore, decimal), source_name(source)
     labels = samples.require_labels(name)
-    test, note = _unseen(samples, labels, schema.splits, name)
+    test, note = unseen_rows(samples, labels, schema.splits, name)
     if not test.any():
         raise InputError(f"{name} holds only rows that the model may have been trained on. Give other rows.")
     encoder = Encoder(schema.columns)
@@ -129,50 +129,6 @@ def _new_samples(
             f"Every row of {name} has the class {listed(labels.names)}. Give rows of two classes or more."
         )
     return replace(samples, labels=labels).take(labels.codes != NONE)
-
-
-def _split(
-    samples: Samples, labels: Labels, earlier: tuple[Split, ...], options: _Options, name: str
-) -> tuple[Mask, tuple[Split, ...], str]:
-    """Return the test rows, every split that the model will then have seen, and a note."""
-    if (own := samples.own_test) is not None:
-        test = _unseen(samples, labels, earlier, name)[0] if earlier else own
-        rows = HashedRows.of(samples.take(~test), labels.codes[~test])
-        new = [recorded_split(rows, 0, [0] * len(labels.names))]
-        note = f"Used the source's own {test.sum():,} test rows."
-    else:
-        rows, seed, stratify = HashedRows.of(samples, labels.codes), options.seed, options.stratify
-        seen, known = seen_rows(rows, earlier, name)
-        new = [] if known else [new_split(rows, len(labels.names), seed, stratify)]
-        test = ~seen if known else ~seen & (rows.draws(seed, stratify) < np.array(new[0].cuts)[rows.y])
-        part = "each class" if stratify else "all rows, whatever their labels"
-        how = "as when the model was first trained" if known else f"a fifth of {part}, with seed {seed}"
-        less = ", less any that the model was trained on" if seen.any() and not known else ""
-        note = f"Held out {test.sum():,} of {len(test):,} rows for testing: {how}{less}."
-    if not test.any() or test.all():
-        raise InputError(
-            f"{counted(len(test), 'row')} cannot be split. Give two or more "
-            f"{'new ' if earlier else ''}rows of each class."
-        )
-    return test, tuple(dict.fromkeys([*earlier, *new])), note
-
-
-def _unseen(samples: Samples, labels: Labels, splits: tuple[Split, ...], name: str) -> tuple[Mask, str]:
-    """Return the rows to score, among those of the source's test part if it has one, and a note."""
-    test = np.ones(len(labels.codes), bool)
-    if (own := samples.own_test) is not None:
-        test, name = own.copy(), f"The test part of {name}"
-        splits = tuple(split for split in splits if any(split.cuts))  # the others were training parts
-    seen, known = seen_rows(HashedRows.of(samples.take(test), labels.codes[test]), splits, name)
-    test[test] = ~seen
-    if known:
-        return test, f"{name} is the training data, so only its {test.sum():,} held-out rows are scored."
-    if seen.any():
-        return test, (
-            f"{name} shares rows with the training data, so only the {test.sum():,} of its {len(seen):,} "
-            "that match no training row are scored."
-        )
-    return test, f"{name} is scored whole: {counted(len(seen), 'row')}."
 
 
 def _fitted(samples: Samples, labels: Labels, train: Mask, pixels: bool, *, class_subset: bool) -> Schema:

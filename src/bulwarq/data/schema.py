@@ -37,6 +37,7 @@ class Split(Settings):
     seed: NonNegativeInt
     cuts: tuple[float, ...]  # a row is held out if it draws a number below the cut of its class
     stratified: bool = True  # if not, no label had a say in which rows were held out
+    grouped: bool = False  # whether copies of a row stayed on one side; they did not in format 1
     n_rows: Annotated[int, Field(ge=0, lt=2**32)] = 0
     marks: Annotated[str, Field(pattern="^([0-9a-f]{2})*$")] = ""  # bits, set by the training rows
     repeats: Annotated[float, Field(ge=0, le=1)] = 0  # the share of rows that have a copy in the file
