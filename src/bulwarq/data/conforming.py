@@ -68,7 +68,13 @@ class Inputs:
 
 
 def read_inputs(
-    source: Source, schema: Schema, *, label: Key | None = None, ignore: Keys = (), decimal: str | None = None
+    source: Source,
+    schema: Schema,
+    *,
+    label: Key | None = None,
+    ignore: Keys = (),
+    decimal: str | None = None,
+    encoding: str | None = None,
 ) -> Inputs:
     """Open `source` for a model with `schema` to predict: a row for each of its rows, labelled or not.
 

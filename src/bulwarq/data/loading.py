@@ -33,11 +33,13 @@ def load_data(
     *,
     label: Key | None = None,
     ignore: Keys = (),
+    keep: Keys = (),
     classes: Keys | None = None,
     fixed: Keys = (),
     seed: int = 0,
     stratify: bool = True,
     decimal: str | None = None,
+    encoding: str | None = None,
     image_size: int | tuple[int, int] | None = None,
     like: Schema | None = None,
 ) -> Dataset:
@@ -82,7 +84,13 @@ def load_data(
 
 
 def load_audit_data(
-    source: Source, schema: Schema, *, label: Key | None = None, ignore: Keys = (), decimal: str | None = None
+    source: Source,
+    schema: Schema,
+    *,
+    label: Key | None = None,
+    ignore: Keys = (),
+    decimal: str | None = None,
+    encoding: str | None = None,
 ) -> Dataset:
     """Read the rows on which to audit a model with `schema`, as the test rows of a `Dataset`.
 
