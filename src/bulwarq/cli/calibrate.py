@@ -4,7 +4,7 @@ import bulwarq as bq
 from bulwarq.cli import options
 from bulwarq.cli.console import say
 from bulwarq.errors import InputError, UnsupportedError
-from bulwarq.files import check_outputs
+from bulwarq.files import MODEL_FILE, check_outputs
 
 
 def calibrate(
@@ -21,7 +21,7 @@ def calibrate(
     allow_same_provider: options.AllowSameProvider = False,
 ) -> None:
     """Correct a split or hybrid model for the noise of its backends."""
-    check_outputs([output], [model, data])
+    check_outputs({output: MODEL_FILE}, [model, data])
 
     from bulwarq.cli.learning import read
     from bulwarq.cli.placement import placed, say_spending

@@ -10,8 +10,8 @@ import bulwarq as bq
 from bulwarq.arguments import given
 from bulwarq.cli import options
 from bulwarq.cli.console import say, show_audit
-from bulwarq.files import check_outputs
-from bulwarq.report import FILES
+from bulwarq.files import AUDIT_PAGE, AUDIT_RECORD, MODEL_FILE, all_or_none, check_outputs
+from bulwarq.report import PAGE, RECORD
 
 if TYPE_CHECKING:
     from bulwarq.results.audit import Theft
@@ -30,7 +30,8 @@ def demo(
 ) -> None:
     """Train a model, fool it, harden it, and attack it afresh. Then try to steal one."""
     plain_file, hardened_file = out / "plain.safetensors", out / "hardened.safetensors"
-    check_outputs([plain_file, hardened_file, *(out / name for name in FILES)], [data])
+    report = {out / PAGE: AUDIT_PAGE, out / RECORD: AUDIT_RECORD}
+    check_outputs({plain_file: MODEL_FILE, hardened_file: MODEL_FILE, **report}, [data])
 
     from bulwarq.auditing import relative_threat
     from bulwarq.cli.invocation import invocation
@@ -50,9 +51,11 @@ def demo(
     say("4/4 Trying to steal an unprotected, a STIQ and a sealed model of handwritten digits.")
     run = invocation(str(hardened_file), data, dataset.schema, reading, eps=eps)
     result = result.model_copy(update={"theft": _theft_half(seed), "no_theft": None, "invocation": run})
-    bq.save(plain, plain_file)
-    bq.save(hardened, hardened_file)
-    show_audit(result, result.save(out))
+    with all_or_none():
+        bq.save(plain, plain_file)
+        bq.save(hardened, hardened_file)
+        page = result.save(out)
+    show_audit(result, page)
 
 
 def _theft_half(seed: int) -> "Theft":

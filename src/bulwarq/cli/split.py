@@ -9,7 +9,7 @@ import bulwarq as bq
 from bulwarq.arguments import given
 from bulwarq.cli import options
 from bulwarq.cli.options import typed
-from bulwarq.files import check_outputs
+from bulwarq.files import MODEL_FILE, check_outputs
 
 
 class Method(StrEnum):
@@ -52,7 +52,7 @@ def split(
     allow_same_provider: options.AllowSameProvider = False,
 ) -> None:
     """Train a model whose circuits can run on a cloud without giving it away."""
-    check_outputs([output], [data])
+    check_outputs({output: MODEL_FILE}, [data])
 
     from bulwarq.cli.learning import finish, read
     from bulwarq.cli.placement import chosen

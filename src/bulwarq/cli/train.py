@@ -14,7 +14,7 @@ from bulwarq.arguments import given
 from bulwarq.cli import options
 from bulwarq.cli.options import typed
 from bulwarq.errors import InputError
-from bulwarq.files import check_outputs
+from bulwarq.files import MODEL_FILE, check_outputs
 
 if TYPE_CHECKING:
     from bulwarq.data import Dataset, Schema
@@ -79,7 +79,7 @@ def train(
         raise InputError(
             "--eps and --norm size a defence's attack, and there is none. Add --defense adversarial."
         )
-    check_outputs([output], [data, start])
+    check_outputs({output: MODEL_FILE}, [data, start])
 
     from bulwarq.cli.learning import finish, read
     from bulwarq.cli.placement import placed

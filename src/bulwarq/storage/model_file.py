@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from bulwarq.arguments import as_path
 from bulwarq.errors import BulwarqError, FileError, UnsupportedError
-from bulwarq.files import PathLike, write_atomically
+from bulwarq.files import MODEL_FILE, PathLike, write_atomically
 from bulwarq.models.base import Classifier
 from bulwarq.settings import problems
 from bulwarq.storage.rebuilding import CLASSES, Description, Header, rebuild
@@ -23,7 +23,8 @@ _DESCRIPTION, _CHECKSUM = "bulwarq", "sha256"
 def save(model: nn.Module, path: PathLike) -> None:
     """Write `model` to one file, atomically. Backends and their credentials are never stored.
 
-    A model that `load` could not bring back is refused, and the file at `path` is left alone.
+    Only its owner may read the file. A model that `load` could not bring back is refused, and so is a `path`
+    that holds anything but a model.
     """
     if not isinstance(model, Classifier) or getattr(model, "kind", None) not in CLASSES:
         raise UnsupportedError(
@@ -46,7 +47,7 @@ def save(model: nn.Module, path: PathLike) -> None:
     except ValueError as error:
         raise UnsupportedError(f"This model would not load again, so it was not saved. {error}") from error
     tensors[_CHECKSUM] = _checksum(text, tensors)
-    write_atomically(as_path(path), safetensors.torch.save(tensors, {_DESCRIPTION: text}))
+    write_atomically(path, safetensors.torch.save(tensors, {_DESCRIPTION: text}), MODEL_FILE)
 
 
 def load(path: PathLike) -> Classifier:
@@ -55,8 +56,7 @@ def load(path: PathLike) -> Classifier:
     try:
         header = Header.model_validate_json(text)
         if header.format <= FORMAT:
-            stated = tensors.pop(_CHECKSUM, torch.empty(0))
-            if _bytes(stated) != _bytes(_checksum(text, tensors)):
+            if not _pop_checksum(text, tensors):
                 raise ValueError("Its contents do not match its checksum.")
             return rebuild(Description.model_validate_json(text), tensors)
     except (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError, BulwarqError) as error:
@@ -67,6 +67,14 @@ def load(path: PathLike) -> Classifier:
         f"{path} has format {header.format}, from Bulwarq {header.written_by!r:.40}. This is Bulwarq "
         f"{__version__}, which reads up to format {FORMAT}. Upgrade Bulwarq."
     )
+
+
+def is_intact(path: Path) -> bool:
+    """Say whether `path` holds a model as it was saved, without building the model."""
+    try:
+        return _pop_checksum(*_read(path))
+    except FileError:
+        return False
 
 
 def _read(path: Path) -> tuple[str, dict[str, Tensor]]:
@@ -81,6 +89,12 @@ def _read(path: Path) -> tuple[str, dict[str, Tensor]]:
             f"Cannot read {path} ({error!s:.200}). It is damaged, or not a file that Bulwarq saved."
         ) from error
     raise FileError(f"{path} holds tensors but no Bulwarq model. Give a file that Bulwarq saved.")
+
+
+def _pop_checksum(text: str, tensors: dict[str, Tensor]) -> bool:
+    """Take the stated checksum out of `tensors`, and say whether the rest match it."""
+    stated = tensors.pop(_CHECKSUM, torch.empty(0))
+    return _bytes(stated) == _bytes(_checksum(text, tensors))
 
 
 def _checksum(text: str, tensors: dict[str, Tensor]) -> Tensor:

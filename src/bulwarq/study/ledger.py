@@ -6,9 +6,13 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from bulwarq.files import write_atomically
+from bulwarq.files import ANY_FILE, write_atomically
+from bulwarq.storage.model_file import is_intact
 from bulwarq.study.grid import Step
 from bulwarq.study.steps import Outcome, Reply
+
+# A name made from a step's key is the study's own, so the file is replaced however badly it is damaged.
+_STORED_MODEL = ANY_FILE._replace(private=True)
 
 
 class Ledger:
@@ -21,11 +25,11 @@ class Ledger:
         self.computed: set[str] = set()
 
     def missing(self, steps: Iterable[Step]) -> dict[str, Step]:
-        """Read what is stored, and return the other steps that have not been tried."""
+        """Read what is stored, and return the untried steps whose outcome or model is missing or damaged."""
         untried = {step.key: step for step in steps if step.key not in self.failures}
         for key, step in untried.items():
-            if key not in self.outcomes and (step.needs or self.model_path(step).exists()):
-                with suppress(OSError, ValidationError):  # a damaged outcome is computed again
+            if key not in self.outcomes and (step.needs or is_intact(self.model_path(step))):
+                with suppress(OSError, ValidationError):
                     self.outcomes[key] = Outcome.model_validate_json(self._outcome_path(step).read_bytes())
         return {key: step for key, step in untried.items() if key not in self.outcomes}
 
@@ -35,7 +39,7 @@ class Ledger:
             self.failures[step.key] = reply.failure
             return
         if reply.model:
-            write_atomically(self.model_path(step), reply.model)
+            write_atomically(self.model_path(step), reply.model, _STORED_MODEL)
         write_atomically(self._outcome_path(step), reply.outcome.model_dump_json().encode())
         self.outcomes[step.key] = reply.outcome
         self.computed.add(step.key)

@@ -10,7 +10,7 @@ from pydantic import PositiveInt
 from bulwarq.arguments import as_path
 from bulwarq.data import csv_text
 from bulwarq.errors import InputError
-from bulwarq.files import PathLike, check_outputs, write_atomically
+from bulwarq.files import STUDY_PAGE, STUDY_TABLE, PathLike, all_or_none, check_outputs, write_atomically
 from bulwarq.progress import tracked
 from bulwarq.report import PAGE
 from bulwarq.results.study import Cell, Measurement, Remark, Study
@@ -49,7 +49,7 @@ def run_study(
     path, folder = as_path(path), as_path(out, "out")
     spec = read_spec(path)
     sources = [source_of(entry, path.parent) for entry in spec.data.values()]
-    check_outputs([folder / TABLE, folder / PAGE], [path, *sources])
+    check_outputs({folder / TABLE: STUDY_TABLE, folder / PAGE: STUDY_PAGE}, [path, *sources])
     datasets = load_all(spec, path.parent)
     steps = steps_of(spec, datasets)
     ledger = Ledger(folder)
@@ -81,8 +81,10 @@ def run_study(
     from bulwarq.report.html import render  # it loads matplotlib, which workers do not need
 
     rows = [(*cell, *rest) for cell, *rest in study.measurements]
-    write_atomically(folder / TABLE, csv_text([(*Cell._fields, *Measurement._fields[1:]), *rows]).encode())
-    write_atomically(folder / PAGE, render("study_page.html", study=study).encode())
+    table = csv_text([(*Cell._fields, *Measurement._fields[1:]), *rows])
+    with all_or_none():
+        write_atomically(folder / TABLE, table.encode(), STUDY_TABLE)
+        write_atomically(folder / PAGE, render("study_page.html", study=study).encode(), STUDY_PAGE)
     return study
 
 
