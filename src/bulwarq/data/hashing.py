@@ -1,6 +1,7 @@
 """Numbers that stand for rows, whatever their order and whatever file they came in."""
 
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -27,13 +28,31 @@ class HashedRows:
     @classmethod
     def of(cls, samples: Samples, y: NDArray[np.int64]) -> Self:
         x = samples.x.reshape(len(y), -1)
-        hashes = _hashes(x, samples)
+        texts = {
+            samples.names.index(name): np.array([*(zlib.crc32(folded(text).encode()) for text in levels), 0])
+            for name, levels in samples.levels.items()
+        }
+        hashes = row_hashes(x, texts)
         twins = hashes + y.astype(np.uint64)
         return cls(x, y, hashes, _keys(hashes, twins, np.argsort(twins)))
 
-    def draws(self, seed: int, stratified: bool = True) -> NDArray[np.float64]:
-        """Return a number in [0, 1) for each row. Unless `stratified`, copies count across classes."""
-        keys = self.keys if stratified else _keys(self.hashes, self.hashes, np.lexsort((self.y, self.hashes)))
+    @property
+    def has_copies(self) -> bool:
+        return len(np.unique(self.hashes)) < len(self.hashes)
+
+    def draws(self, seed: int, stratified: bool, grouped: bool) -> NDArray[np.float64]:
+        """Return a number in [0, 1) for each row. If `grouped`, copies of a row draw the same one.
+
+        Otherwise each copy draws its own, and they are counted within a class only if `stratified`.
+        """
+        if grouped:
+            keys = mixed(self.hashes)
+        else:
+            keys = (
+                self.keys
+                if stratified
+                else _keys(self.hashes, self.hashes, np.lexsort((self.y, self.hashes)))
+            )
         salt = mixed(np.array([seed % 2**64], np.uint64))
         return (mixed(keys ^ salt) >> np.uint64(11)) / 2.0**53
 
@@ -63,17 +82,14 @@ def _keys(hashes: Words, twins: Words, order: NDArray[np.intp]) -> Words:
     return mixed(keys)
 
 
-def _hashes(x: NDArray[np.float32], samples: Samples) -> Words:
+def row_hashes(x: NDArray[np.float32], texts: Mapping[int, NDArray[np.int64]] | None = None) -> Words:
+    """Hash each row. `texts` gives, for each column of category numbers, a code for each category."""
     factors = mixed(np.arange(x.shape[1], dtype=np.uint64)) | np.uint64(1)
-    texts = {
-        samples.names.index(name): np.array([*(zlib.crc32(folded(text).encode()) for text in levels), 0])
-        for name, levels in samples.levels.items()
-    }
     hashes, step = np.empty(len(x), np.uint64), max(1, _BLOCK // x.shape[1])
     for start in range(0, len(x), step):
         block = x[start : start + step]
         words = np.where(np.isnan(block), np.float32(np.nan), block + 0).view(np.uint32)  # one NaN, one zero
-        for place, codes in texts.items():
+        for place, codes in (texts or {}).items():
             words[:, place] = codes[np.nan_to_num(block[:, place], nan=-1).astype(np.int64)]
         hashes[start : start + step] = words.astype(np.uint64) @ factors
     return mixed(hashes)

@@ -6,7 +6,7 @@ from bulwarq.data.hashing import HashedRows
 from bulwarq.data.labels import Labels
 from bulwarq.data.samples import Mask, Samples
 from bulwarq.data.schema import Split
-from bulwarq.data.splitting import new_split, recorded_split, seen_rows
+from bulwarq.data.splitting import held_out, new_split, seen_rows, whole_split
 from bulwarq.errors import InputError
 from bulwarq.text import counted
 
@@ -18,17 +18,19 @@ def held_out_rows(
     if (own := samples.own_test) is not None:
         test = unseen_rows(samples, labels, earlier, name)[0] if earlier else own
         rows = HashedRows.of(samples.take(~test), labels.codes[~test])
-        new = [recorded_split(rows, 0, [0] * len(labels.names))]
+        new = [whole_split(rows, len(labels.names))]
         note = f"Used the source's own {test.sum():,} test rows."
     else:
         rows = HashedRows.of(samples, labels.codes)
         seen, known = seen_rows(rows, earlier, name)
         new = [] if known else [new_split(rows, len(labels.names), seed, stratify)]
-        test = ~seen if known else ~seen & (rows.draws(seed, stratify) < np.array(new[0].cuts)[rows.y])
+        test = ~seen if known else ~seen & held_out(rows, new[0])
         part = "each class" if stratify else "all rows, whatever their labels"
         how = "as when the model was first trained" if known else f"a fifth of {part}, with seed {seed}"
         less = ", less any that the model was trained on" if seen.any() and not known else ""
         note = f"Held out {test.sum():,} of {len(test):,} rows for testing: {how}{less}."
+        if new and new[0].grouped:
+            note += " Identical rows were kept on one side."
     if not test.any() or test.all():
         raise InputError(
             f"{counted(len(test), 'row')} cannot be split. Give two or more "

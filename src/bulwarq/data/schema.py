@@ -37,11 +37,16 @@ class Split(Settings):
     seed: NonNegativeInt
     cuts: tuple[float, ...]  # a row is held out if it draws a number below the cut of its class
     stratified: bool = True  # if not, no label had a say in which rows were held out
-    grouped: bool = False  # whether copies of a row stayed on one side; they did not in format 1
+    grouped: bool = False  # whether the source had copies of a row, and they stayed on one side
     n_rows: Annotated[int, Field(ge=0, lt=2**32)] = 0
     marks: Annotated[str, Field(pattern="^([0-9a-f]{2})*$")] = ""  # bits, set by the training rows
-    repeats: Annotated[float, Field(ge=0, le=1)] = 0  # the share of rows that have a copy in the file
+    repeats: Annotated[float, Field(ge=0, le=1)] = 0  # stored by format 1, and no longer read
     outline: tuple[tuple[float, float, float], ...] = ()  # of a few features: mean, deviation and digits
+
+    @property
+    def rule(self) -> tuple[object, ...]:
+        """All that decides which rows of the source are held out."""
+        return self.fingerprint, self.seed, self.cuts, self.stratified, self.grouped
 
 
 class Schema(BaseModel):

@@ -1,8 +1,9 @@
 """A seeded, stratified split that a model can find again, though it stores no row.
 
 Each row draws a number from its values and the seed, and is held out if that lies below the cut of its
-class. The whole file is known again by its fingerprint, a part of it by the marks that its training rows
-left, and an altered copy by the outline of its features.
+class. Copies of a row draw the same number, so they stay on one side. The whole file is known again by its
+fingerprint, a part of it by the marks that its training rows left, and an altered copy by the outline of its
+features.
 
 The marks are a Bloom filter with one hash, kept half full on purpose: a row that was never seen hits a
 mark every other time, so they betray a set of training rows but cannot be searched for the rows.
@@ -18,7 +19,7 @@ from bulwarq.data.samples import Mask
 from bulwarq.data.schema import Split
 from bulwarq.errors import InputError
 
-_TEST_SHARE = 0.2
+_TEST_FRACTION = 0.2
 _SAME = 32  # differing bits of a fingerprint; unrelated files have 64 +- 5.7
 _MOST_MARKS = 2**14  # in a larger file, the rows whose places lie past these leave none
 _FALSE_ALARMS = 1e-4  # the chance of taking fresh rows for training rows
@@ -26,32 +27,57 @@ _OUTLINED = 16  # features
 
 
 def new_split(rows: HashedRows, n_classes: int, seed: int, stratified: bool = True) -> Split:
-    """Hold out a fifth of each class and a row of any class that has two, or else a fifth of all rows."""
-    if not stratified:
-        return recorded_split(rows, seed, [_cut(rows.draws(seed, stratified))] * n_classes, stratified)
-    draws = rows.draws(seed)
-    return recorded_split(rows, seed, [_cut(draws[rows.y == label]) for label in range(n_classes)])
+    """Hold out about a fifth of each class, or else of all rows, with the copies of a row on one side.
+
+    Where there are too few different rows for that, copies are parted, and audits then say so.
+    """
+    for grouped in (True, False) if rows.has_copies else (False,):
+        draws = rows.draws(seed, stratified, grouped)
+        cuts = (
+            [_cut(draws[rows.y == y]) for y in range(n_classes)] if stratified else [_cut(draws)] * n_classes
+        )
+        split = Split(
+            fingerprint=f"{rows.fingerprint():032x}",
+            seed=seed,
+            cuts=tuple(cuts),
+            stratified=stratified,
+            grouped=grouped,
+        )
+        test = held_out(rows, split)
+        if test.any() and (not stratified or len(np.unique(rows.y[~test])) > 1):
+            break
+    return _with_marks(split, rows, ~test)
+
+
+def whole_split(rows: HashedRows, n_classes: int) -> Split:
+    """Describe training on every row."""
+    split = Split(fingerprint=f"{rows.fingerprint():032x}", seed=0, cuts=(0.0,) * n_classes)
+    return _with_marks(split, rows, np.ones(len(rows.y), bool))
+
+
+def held_out(rows: HashedRows, split: Split) -> Mask:
+    """Return the rows that draw below their class's cut, and in a grouped split all copies of those."""
+    below = rows.draws(split.seed, split.stratified, split.grouped) < np.array(split.cuts)[rows.y]
+    # A copy may have another label, and so another cut.
+    return np.isin(rows.hashes, rows.hashes[below]) if split.grouped else below
 
 
 def _cut(draws: NDArray[np.float64]) -> float:
-    n_held = max(1, round(_TEST_SHARE * len(draws)))
-    return float(np.sort(draws)[n_held - 1 : n_held + 1].mean()) if len(draws) > 1 else 0.0
+    """Return the number between two draws that has nearest to a fifth of them below it."""
+    values, counts = np.unique(draws, return_counts=True)
+    if len(values) < 2:
+        return 0.0
+    last = np.abs(counts[:-1].cumsum() - round(_TEST_FRACTION * len(draws))).argmin()
+    return float(values[last : last + 2].mean())
 
 
-def recorded_split(rows: HashedRows, seed: int, cuts: Sequence[float], stratified: bool = True) -> Split:
-    """Describe training on the rows that draw their class's cut or more."""
-    n_rows, trained = len(rows.y), rows.draws(seed, stratified) >= np.array(cuts)[rows.y]
+def _with_marks(split: Split, rows: HashedRows, trained: Mask) -> Split:
+    n_rows = len(rows.y)
     places, marks = _places(rows.hashes[trained], n_rows), np.zeros(min(_n_places(n_rows), _MOST_MARKS), bool)
     marks[places[places < len(marks)]] = True
-    return Split(
-        fingerprint=f"{rows.fingerprint():032x}",
-        seed=seed,
-        cuts=tuple(cuts),
-        stratified=stratified,
-        n_rows=n_rows,
-        marks=np.packbits(marks).tobytes().hex(),
-        repeats=1 - np.count_nonzero(np.unique(rows.hashes, return_counts=True)[1] == 1) / n_rows,
-        outline=tuple(map(tuple, _outline(rows).tolist())),
+    outline = tuple(map(tuple, _outline(rows).tolist()))
+    return split.model_copy(
+        update={"n_rows": n_rows, "marks": np.packbits(marks).tobytes().hex(), "outline": outline}
     )
 
 
@@ -66,7 +92,7 @@ def seen_rows(rows: HashedRows, splits: Sequence[Split], name: str) -> tuple[Mas
                 f"{name} seems to be the model's training data with other digits, units or categories, so "
                 "its held-out rows cannot be found. Give it as it was in training, or give new rows."
             )
-        above = rows.draws(split.seed, split.stratified) >= np.array(split.cuts)[rows.y]
+        above = ~held_out(rows, split)
         if same:
             seen, known = seen | above, True
         else:
@@ -80,11 +106,9 @@ def _marked(hashes: Words, split: Split) -> Mask:
 
     marks = np.unpackbits(np.frombuffer(bytes.fromhex(split.marks), np.uint8)).astype(bool)
     places = _places(np.unique(hashes), split.n_rows)
-    if len(hits := marks[places[places < len(marks)]]):
-        repeats = min(1, split.repeats + 4 * np.sqrt(split.repeats / max(split.n_rows, 1)))  # at the most
-        chance = 1 - (1 - marks.mean()) * (1 - repeats)
-        if bdtrc(hits.sum() - 1, len(hits), chance) < _FALSE_ALARMS:
-            return np.append(marks, True).take(_places(hashes, split.n_rows), mode="clip")
+    hits = marks[places[places < len(marks)]]
+    if len(hits) and bdtrc(hits.sum() - 1, len(hits), marks.mean()) < _FALSE_ALARMS:
+        return np.append(marks, True).take(_places(hashes, split.n_rows), mode="clip")
     return np.zeros(len(hashes), bool)
 
 

@@ -110,12 +110,13 @@ class Classifier(nn.Module, ABC):
 
     def check_held_out(self, data: Dataset) -> None:
         """Refuse another split of a source that the model was trained on."""
-        others = {split.fingerprint for split in self.schema.splits if split not in data.schema.splits}
+        rules = {split.rule for split in data.schema.splits}
+        others = {split.fingerprint for split in self.schema.splits if split.rule not in rules}
         if len(data.x_train) and any(split.fingerprint in others for split in data.schema.splits):
             raise InputError(
                 f"A model was trained on another split of {data.name}, so some test rows here are its "
-                "training rows. Use the seed and stratify that it was trained with (`bulwarq split` seals a "
-                "model with stratify=False), or rows that no model has seen."
+                "training rows. Read the data with bq.data.load_audit_data(source, model.schema), which "
+                "finds the rows that it held out, or give rows that no model has seen."
             )
 
     @property

@@ -100,5 +100,6 @@ class Stiq(SplitModel):
             if provider is not None and count > 1 and not allow_same_provider:
                 raise InputError(
                     f"{count} STIQ shares would run at {provider!r}, which could then put them together. "
-                    f"Use different providers or a sealed model, or pass {option('allow_same_provider', True)}."
+                    "Use different providers or a sealed model, or pass "
+                    f"{option('allow_same_provider', True)}."
                 )
