@@ -9,6 +9,8 @@ from typing import Any
 from numba import njit
 from numba.core import event
 
+from bulwarq.engine.numba_internals import keep_on_disk
+
 # Nothing allocates, so Numba's reference counting is switched off.
 _OPTIONS: Any = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 compiled = njit(no_cpython_wrapper=True, **_OPTIONS)
@@ -23,8 +25,7 @@ _entry_points: list[Any] = []
 def entry_point(function: Any) -> Any:
     """Compile `function` on its first call from Python."""
     kernel = njit(nogil=True, **_OPTIONS)(function)
-    with suppress(RuntimeError):  # no folder is writable, as in many containers
-        kernel.enable_caching()
+    keep_on_disk(kernel)
     _entry_points.append(kernel)
     return kernel
 
@@ -36,7 +37,8 @@ class _Announcer(event.Listener):  # type: ignore[misc]
         kernel = compilation.data["dispatcher"]
         if kernel in _entry_points:
             once = "This happens once." if kernel.stats.cache_path else "Set NUMBA_CACHE_DIR to keep it."
-            print(f"Bulwarq is compiling its engine for this machine. {once}", file=sys.stderr)
+            with suppress(OSError):  # standard error may be a file on a full disk
+                print(f"Bulwarq is compiling its engine for this machine. {once}", file=sys.stderr)
 
     def on_end(self, compilation: Any) -> None:
         pass
