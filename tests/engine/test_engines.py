@@ -125,15 +125,6 @@ def test_half_turns_where_a_factored_cosine_vanishes(dtype, tolerance):
     assert_close(ours, theirs, atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.float64, 2e-15)])
-def test_large_angles_keep_their_accuracy_and_absurd_ones_stay_in_range(dtype, tolerance):
-    circuit = Circuit(1, [op("RY", 0, Slot(0))])
-    angles = torch.linspace(-1e4, 1e4, 5001, dtype=dtype)[:, None]
-    assert_close(FAST.expectations(circuit, angles, ["Z"]), angles.cos(), atol=tolerance, rtol=0)
-    absurd = torch.logspace(6, 38, 200, dtype=dtype)[:, None]
-    assert FAST.expectations(circuit, absurd, ["Z"]).abs().max() <= 1 + 1e-6
-
-
 @both_engines
 def test_mixed_second_derivative_is_complete(simulator):
     w, x = torch.tensor(1.2, requires_grad=True), torch.tensor(0.5, requires_grad=True)

@@ -12,6 +12,7 @@ from pydantic import Field
 from torch import Tensor
 
 from bulwarq.circuits import Circuit
+from bulwarq.circuits.angles import LARGEST_ANGLE, reduced_angles
 from bulwarq.errors import InputError
 from bulwarq.tensors import ArrayLike, as_tensor, check_finite, unit_rows
 
@@ -56,7 +57,7 @@ class Backend(Protocol):
 def check_inputs(
     circuit: Circuit, angles: ArrayLike, state: ArrayLike | None = None, wrt: Sequence[int] | None = None
 ) -> tuple[Tensor, Tensor | None]:
-    """Return the angles as float32 or float64 [B, slots], and the start as real or complex [B, 2^n]."""
+    """Return small angles as float32 or float64 [B, slots], and the start as real or complex [B, 2^n]."""
     angles = as_tensor(angles, "angles")
     if angles.ndim != 2 or angles.shape[1] != circuit.n_slots or angles.is_complex():
         raise InputError(
@@ -65,8 +66,9 @@ def check_inputs(
         )
     if angles.dtype not in (torch.float32, torch.float64):
         angles = angles.float()
-    if not _surely_finite(angles):
+    if not _all_small(angles):
         check_finite(angles, "angles")
+        angles = reduced_angles(angles)
     if wrt is not None:
         try:
             slots = wrt if isinstance(wrt, range) else tuple(map(operator.index, wrt))
@@ -78,10 +80,14 @@ def check_inputs(
     return angles, None if state is None else _as_rows(as_tensor(state, "state"), circuit, angles)
 
 
-def _surely_finite(angles: Tensor) -> bool:
-    """Ask NumPy where it can see the values. Torch would wake its threads, which stall on a busy machine."""
-    visible = angles.is_cpu and not torch._C._are_functorch_transforms_active()
-    return visible and angles.numel() <= 2**21 and bool(np.isfinite(angles.numpy(force=True)).all())
+def _all_small(angles: Tensor) -> bool:
+    """Say whether no angle is large or NaN."""
+    if not angles.numel():
+        return True
+    if angles.is_cpu and angles.numel() <= 2**21 and not torch._C._are_functorch_transforms_active():
+        values = angles.numpy(force=True)  # torch would wake its threads, which stall on a busy machine
+        return bool(values.min() >= -LARGEST_ANGLE and values.max() <= LARGEST_ANGLE)
+    return all(abs(end) <= LARGEST_ANGLE for end in torch.stack(angles.detach().aminmax()).tolist())
 
 
 @lru_cache(maxsize=64)

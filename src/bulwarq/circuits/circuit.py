@@ -7,6 +7,7 @@ from functools import cached_property
 from numbers import Integral, Real
 from typing import NamedTuple
 
+from bulwarq.circuits.angles import reduced_constant
 from bulwarq.circuits.gates import GATES, Factor
 from bulwarq.errors import InputError
 
@@ -46,6 +47,14 @@ class Operation:
             raise InputError(f"{self.gate} acts on {self.qubits}, but qubits are whole numbers.")
         object.__setattr__(self, "qubits", tuple(map(int, self.qubits)))
         object.__setattr__(self, "angles", tuple(a if isinstance(a, Slot) else float(a) for a in self.angles))
+
+    def factors(self) -> Iterator["PlacedFactor"]:
+        """Yield the gate as a product of exponentials, in time order, with large constants reduced."""
+        for factor in GATES[self.gate].factors:
+            angle = 1.0 if factor.angle is None else self.angles[factor.angle]
+            yield PlacedFactor(
+                factor, self.qubits, angle if isinstance(angle, Slot) else reduced_constant(angle)
+            )
 
 
 def op(gate: str, qubits: int | Iterable[int], *angles: float | Slot) -> Operation:
@@ -89,9 +98,7 @@ class Circuit:
     def factors(self) -> Iterator[PlacedFactor]:
         """Yield the circuit as a product of exponentials, in time order."""
         for operation in self.operations:
-            for factor in GATES[operation.gate].factors:
-                angle = 1.0 if factor.angle is None else operation.angles[factor.angle]
-                yield PlacedFactor(factor, operation.qubits, angle)
+            yield from operation.factors()
 
     def then(self, other: "Circuit") -> "Circuit":
         """Return this circuit followed by `other`, whose slots are renumbered to come after ours."""

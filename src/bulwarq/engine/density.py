@@ -180,7 +180,7 @@ def _plan(circuit: Circuit, noise: Channels, dtype: torch.dtype, device: torch.d
             links.append((phase, matrix))
 
     for operation in circuit.operations:
-        for factor, qubits, angle in Circuit(circuit.n_qubits, [operation]).factors():
+        for factor, qubits, angle in operation.factors():
             harmonics = _harmonics(factor.generator)
             if isinstance(angle, Slot):
                 add(qubits, len(slots), harmonics)

@@ -107,7 +107,7 @@ _define(operator.add, "fadd")
 _define(operator.sub, "fsub")
 _define(operator.mul, "fmul")
 _define(operator.truediv, "fdiv")
-minimum, maximum, copysign = (_binary(_llvm(name)) for name in ("minnum", "maxnum", "copysign"))
+copysign = _binary(_llvm("copysign"))
 
 
 def _unary(name: str) -> Any:

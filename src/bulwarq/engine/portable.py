@@ -9,7 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from bulwarq.circuits import GATES, Circuit, Operation, Slot
+from bulwarq.circuits import Circuit, Operation, Slot
 from bulwarq.circuits.gates import matrix_of
 from bulwarq.engine.memory import check_memory
 from bulwarq.tensors import is_tracked, unit_states
@@ -40,10 +40,8 @@ def expectations(
 def gate_matrix(operation: Operation, angles: Tensor) -> Tensor:
     """Return the unitary of `operation`: [B, d, d], or [1, d, d] if it has no slot."""
     dtype, device = angles.dtype.to_complex(), angles.device
-    gate = GATES[operation.gate]
-    matrix = identity = _matrix("I" * gate.n_qubits, dtype, device)
-    for factor in gate.factors:
-        angle = 1.0 if factor.angle is None else operation.angles[factor.angle]
+    matrix = identity = _matrix("I" * len(operation.qubits), dtype, device)
+    for factor, _, angle in operation.factors():
         column = angles[:, angle.index] if isinstance(angle, Slot) else angles.new_full((1,), angle)
         phase = factor.rate * column[:, None, None]
         generator = _matrix(factor.generator, dtype, device)

@@ -10,6 +10,7 @@ Layer = list[Rotation]  # all phases, or all turns under one control
 _LOOK_BACK = 48  # layers; keeps planning linear in the number of gates
 _LOOK_AMONG = 256  # rotations of a layer, likewise
 _NEGLIGIBLE = 1e-15  # radians; what rounding leaves when constants cancel
+_LARGEST_RATE = 2.0  # of merged rotations; beyond it, rate * angle loses more digits than the gates would
 
 
 def schedule(rotations: Sequence[Rotation]) -> list[Layer]:
@@ -51,7 +52,8 @@ def _absorb(rotation: Rotation, layer: Layer) -> bool:
     ours = rotation.angle
     for place in range(max(0, len(layer) - _LOOK_AMONG), len(layer)):
         twin, theirs = layer[place], layer[place].angle
-        if twin[1:] == rotation[1:] and (ours.slot == theirs.slot or NO_SLOT in (ours.slot, theirs.slot)):
+        one_slot = ours.slot == theirs.slot or NO_SLOT in (ours.slot, theirs.slot)
+        if one_slot and twin[1:] == rotation[1:] and abs(ours.rate + theirs.rate) <= _LARGEST_RATE:
             offset = remainder(ours.offset + theirs.offset, 2 * pi)
             angle = Angle(max(ours.slot, theirs.slot), ours.rate + theirs.rate, offset)
             if angle.slot == NO_SLOT and abs(offset) < _NEGLIGIBLE:

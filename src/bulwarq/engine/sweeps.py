@@ -20,9 +20,7 @@ from bulwarq.engine.lanes import (
     lane_count,
     load,
     lowest_bit,
-    maximum,
     member,
-    minimum,
     odd_parity,
     quarter,
     rint,
@@ -65,11 +63,10 @@ def _product(left: Any, right: Any) -> Any:
 
 @inlined
 def cos_and_sin(trig: Any, term: int, angle: Any) -> None:
-    """Store the cosine and sine of a term's angle."""
+    """Store the cosine and sine of a term's angle, which `circuits/angles.py` has kept small."""
     pi_rest = math.pi - np.float32(math.pi) if _single(trig) else math.sin(math.pi)
     half_turns = rint(angle * (1 / math.pi))
-    # The clamp matters only where the angle is so large that no digit of the remainder is left.
-    rest = maximum(minimum(angle - half_turns * math.pi - half_turns * pi_rest, 1.6), -1.6)
+    rest = angle - half_turns * math.pi - half_turns * pi_rest
     square, top = rest * rest, 12 if _single(trig) else 20
     cos, sin = splat(trig, _TAYLOR[top]), splat(trig, _TAYLOR[top + 1])
     for power in range(top - 2, -1, -2):
