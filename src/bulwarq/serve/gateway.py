@@ -43,9 +43,11 @@ def create_app(
     async def predict(request: Request) -> JSONResponse:
         """Classify rows. The shares' outputs are combined here and never leave."""
         check_access(request, token)
+        body = await read_json_body(request, limits)
+        # Nothing is awaited between `admit` and `charge`, or many queries could pass on the same allowance.
         allowance.admit()
         try:
-            query = parse_query(await read_json_body(request, limits))
+            query = parse_query(body)
             if len(query.inputs) > limits.max_rows:
                 raise HTTPException(
                     413, f"inputs has {len(query.inputs):,} rows. Send at most {limits.max_rows:,}."

@@ -18,12 +18,12 @@ from bulwarq.settings import settle
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """What one query may hold, the rows a second that all may ask for, and how long a body may take."""
+    """What one query may hold, the rows a second that all may ask for, and how long its parts may take."""
 
     max_body_bytes: PositiveInt = 2**20
     max_rows: PositiveInt = 1024
     rate: PositiveFloat = 10_000.0
-    body_seconds: PositiveFloat = 30.0
+    body_seconds: PositiveFloat = 30.0  # `Server` gives the headers as long
 
     def __post_init__(self) -> None:
         settle(self)

@@ -2,10 +2,9 @@
 
 import socket
 
-import uvicorn
-
 from bulwarq.errors import InputError
 from bulwarq.models.base import Classifier
+from bulwarq.serve.connections import BoundedServer, connection_limit
 from bulwarq.serve.gateway import create_app
 from bulwarq.serve.guards import Limits, is_loopback
 
@@ -43,10 +42,13 @@ class Server:
         # uvicorn writes headers and body apart, and Nagle's algorithm would hold the body back.
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.url = f"http://{name}:{self._socket.getsockname()[1]}"
-        self._server = uvicorn.Server(
-            uvicorn.Config(
-                app, log_level="warning", access_log=False, timeout_graceful_shutdown=_GRACE_SECONDS
-            )
+        self._server = BoundedServer(
+            app,
+            connection_limit(),
+            (limits or Limits()).body_seconds,
+            log_level="error",  # any client can draw a warning, with each malformed request
+            access_log=False,
+            timeout_graceful_shutdown=_GRACE_SECONDS,
         )
 
     def run(self) -> None:
