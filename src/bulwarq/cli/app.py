@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import io
 import sys
 import traceback
 import warnings
@@ -18,6 +17,7 @@ from bulwarq.cli.demo import demo
 from bulwarq.cli.predict import predict
 from bulwarq.cli.serve import serve
 from bulwarq.cli.split import split
+from bulwarq.cli.streams import guarded_streams
 from bulwarq.cli.study import study
 from bulwarq.cli.train import train
 from bulwarq.errors import BulwarqError, on_command_line
@@ -55,9 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         # Full collections, while importing and on exit, would walk all of torch's objects and free nothing.
         gc.set_threshold(2000, 10, 100)
         atexit.register(gc.freeze)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe's encoding may lack a letter of a name
-        sys.stdout.reconfigure(errors="backslashreplace")
-    with warnings.catch_warnings():
+    with guarded_streams(), warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}", "yellow")
         try:
             _run(arguments)
