@@ -86,6 +86,19 @@ def test_an_output_never_replaces_an_input(refused, table, model):
 
 
 @pytest.mark.usefixtures("no_work")
+def test_an_output_never_replaces_a_file_of_another_kind(refused, model):
+    names = "notes.txt", "hardened.safetensors"
+    for name in names:
+        Path(name).write_text("mine")
+    for words in ["train", "iris"], ["split", "iris"], ["calibrate", model, "iris"]:
+        assert "notes.txt exists and is not a Bulwarq model" in refused(*words, "-o", "notes.txt")
+    assert "hardened.safetensors exists" in refused("demo", "--out", ".")
+    with pytest.raises(bq.errors.FileError, match="not a Bulwarq model"):
+        bq.save(bq.load(model), "notes.txt")
+    assert {path.name: path.read_text() for path in Path().iterdir()} == dict.fromkeys(names, "mine")
+
+
+@pytest.mark.usefixtures("no_work")
 def test_an_unwritable_output_is_refused_before_any_work(refused, model):
     Path("file").write_text("mine")
     assert "Cannot write" in refused("train", "iris", "-o", "file/deeper/m")

@@ -131,6 +131,34 @@ def test_a_second_run_does_only_what_is_missing_or_changed(local, tmp_path):
     assert changed.computed == 3 * (3 + 1)
 
 
+def test_a_damaged_model_is_trained_again(local, tmp_path):
+    out = tmp_path / "out"
+    subprocess.run(["cp", "-r", local[0] / "out", out], check=True)
+    stored = {path: path.read_bytes() for path in sorted((out / "models").iterdir())}
+    damages = (lambda old: old[:-9], lambda old: old[:-1] + bytes([old[-1] ^ 1]), lambda old: b"no model")
+    for path, damage in zip(stored, damages, strict=False):
+        path.write_bytes(damage(stored[path]))
+    again = bq.run_study(write(tmp_path, GRID), out, workers=1)
+    assert (again.computed, again.measurements) == (len(damages), local[1].measurements)
+    assert {path: path.read_bytes() for path in stored} == stored
+    assert {path.stat().st_mode & 0o077 for path in stored} == {0}
+
+
+def test_the_table_and_the_page_are_replaced_together_and_replace_nothing_else(local, tmp_path, mocker):
+    out = tmp_path / "out"
+    subprocess.run(["cp", "-r", local[0] / "out", out], check=True)
+    earlier = {path: path.read_bytes() for path in (out / "results.csv", out / "report.html")}
+    mocker.patch("os.fsync", side_effect=[None, OSError(28, "No space left on device")])
+    with pytest.raises(bq.errors.FileError, match="No space left"):
+        bq.run_study(write(tmp_path, GRID.replace("threats.small", "threats.tiny")), out)
+    assert {path: path.read_bytes() for path in earlier} == earlier
+    for path in earlier:
+        path.write_text("mine")
+        with pytest.raises(bq.errors.FileError, match=f"{path.name} exists and is not a study's"):
+            bq.run_study(write(tmp_path, GRID), out)
+        path.unlink()
+
+
 def test_changed_data_are_noticed_and_a_failed_cell_stops_no_other(tmp_path, capsys):
     text = """
     data.own.source = "rows.npz"
