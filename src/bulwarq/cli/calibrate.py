@@ -1,6 +1,7 @@
 """`bulwarq calibrate`: fit a model's head to noisy backends once, for `predict`, `audit` and `serve`."""
 
 import bulwarq as bq
+from bulwarq.arguments import given
 from bulwarq.cli import options
 from bulwarq.cli.console import say
 from bulwarq.errors import InputError, UnsupportedError
@@ -15,6 +16,7 @@ def calibrate(
     label: options.Label = None,
     ignore: options.Ignore = None,
     decimal: options.Decimal = None,
+    encoding: options.Encoding = None,
     backend: options.Backends = None,
     shots: options.Shots = None,
     budget: options.Budget = None,
@@ -37,7 +39,8 @@ def calibrate(
         raise InputError(
             "No backend named is noisy, so there is nothing to correct. Name one with --backend."
         )
-    view.calibrate(read(data, label=label, ignore=ignore, decimal=decimal, like=view.schema, stratify=False))
+    reading = given(label=label, ignore=ignore, decimal=decimal, encoding=encoding)
+    view.calibrate(read(data, **reading, like=view.schema, stratify=False))
     bq.save(view, output)
     say_spending(view)
     say(f"Saved {output}. Name the same backends, in the same order, when you use it.")

@@ -26,7 +26,9 @@ def demo(
     seed: options.Seed = 0,
     label: options.Label = None,
     ignore: options.Ignore = None,
+    keep: options.Keep = None,
     decimal: options.Decimal = None,
+    encoding: options.Encoding = None,
 ) -> None:
     """Train a model, fool it, harden it, and attack it afresh. Then try to steal one."""
     plain_file, hardened_file = out / "plain.safetensors", out / "hardened.safetensors"
@@ -37,8 +39,8 @@ def demo(
     from bulwarq.cli.invocation import invocation
     from bulwarq.cli.learning import read
 
-    reading = given(label=label, ignore=ignore, decimal=decimal)
-    dataset = read(data, **reading, seed=seed)
+    reading = given(label=label, ignore=ignore, decimal=decimal, encoding=encoding)
+    dataset = read(data, **reading, keep=keep, seed=seed)
     threat = relative_threat(dataset.schema, **given(eps=eps))
     say(f"1/4 Training a quantum classifier on {dataset.name}.")
     plain = bq.models.reuploading(dataset, seed=seed)

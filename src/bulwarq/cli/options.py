@@ -38,7 +38,16 @@ Ignore = Annotated[
     list[str] | None,
     Option(metavar="COLUMN", help="A column to leave out. May be repeated."),
 ]
-
+Keep = Annotated[
+    list[str] | None,
+    Option(
+        metavar="COLUMN", help="A column to keep, though it seems to give the label away. May be repeated."
+    ),
+]
+Encoding = Annotated[
+    str | None,
+    Option(metavar="NAME", help="A text file's encoding, such as cp1252.", show_default="utf-8"),
+]
 Decimal = Annotated[
     str | None,
     Option(metavar="MARK", help="'.' or ',', if a table leaves it in doubt."),

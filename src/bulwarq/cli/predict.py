@@ -18,6 +18,7 @@ def predict(
     label: options.Label = None,
     ignore: options.Ignore = None,
     decimal: options.Decimal = None,
+    encoding: options.Encoding = None,
     device: options.Device = None,
     backend: options.Backends = None,
     shots: options.Shots = None,
@@ -32,7 +33,9 @@ def predict(
 
     classifier = bq.load(model).requires_grad_(False).to(device_named(device))
     view = placed(classifier, backend, shots, budget, allow_same_provider, seed)
-    inputs = read_inputs(data, view.schema, label=label, ignore=ignore or (), decimal=decimal)
+    inputs = read_inputs(
+        data, view.schema, label=label, ignore=ignore or (), decimal=decimal, encoding=encoding
+    )
     names = view.class_names
     # Only text needs quoting, and the CSV writer would take longer over the numbers than the model does.
     classes = [csv_text([[name]])[:-1] for name in names]

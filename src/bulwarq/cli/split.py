@@ -35,9 +35,11 @@ def split(
     seed: options.Seed = 0,
     label: options.Label = None,
     ignore: options.Ignore = None,
+    keep: options.Keep = None,
     fixed: options.Fixed = None,
     classes: options.Classes = None,
     decimal: options.Decimal = None,
+    encoding: options.Encoding = None,
     image_size: options.ImageSize = None,
     shares: Annotated[int | None, Option(min=2, metavar="N", help="The number of circuits.")] = None,
     qubits: options.Qubits = None,
@@ -59,11 +61,10 @@ def split(
     from bulwarq.models.running import device_named
 
     backends, home = chosen(backend, shots, budget, seed), device_named(device)
-    reading = given(label=label, ignore=ignore, decimal=decimal)
+    reading = given(label=label, ignore=ignore, decimal=decimal, encoding=encoding)
     stratify = method is not Method.SEALED  # labels must not choose the rows that a sealed model sends
-    dataset = read(
-        data, **reading, fixed=fixed, classes=classes, image_size=image_size, seed=seed, stratify=stratify
-    )
+    shaping = given(keep=keep, fixed=fixed, classes=classes, image_size=image_size)
+    dataset = read(data, **reading, **shaping, seed=seed, stratify=stratify)
     model = bq.train_split(
         dataset,
         method.value,

@@ -55,9 +55,11 @@ def train(
     seed: options.Seed = 0,
     label: options.Label = None,
     ignore: options.Ignore = None,
+    keep: options.Keep = None,
     fixed: options.Fixed = None,
     classes: options.Classes = None,
     decimal: options.Decimal = None,
+    encoding: options.Encoding = None,
     image_size: options.ImageSize = None,
     qubits: options.Qubits = None,
     layers: options.Layers = None,
@@ -87,10 +89,10 @@ def train(
 
     home = device_named(device)
     earlier = bq.load(start) if start else None
-    reading = given(label=label, ignore=ignore, decimal=decimal)
+    reading = given(label=label, ignore=ignore, decimal=decimal, encoding=encoding)
     like = earlier.schema if earlier and earlier.schema.ranges else None  # an import may have no data
     stratify = not isinstance(earlier, bq.models.Sealed)  # as in `split`
-    shaping = given(fixed=fixed, classes=classes, image_size=image_size)
+    shaping = given(keep=keep, fixed=fixed, classes=classes, image_size=image_size)
     dataset = read(data, **reading, **shaping, like=like, seed=seed, stratify=stratify)
     classifier = earlier or _build(
         model or Kind.REUPLOADING, dataset, seed, **given(n_qubits=qubits, n_layers=layers)
@@ -108,6 +110,8 @@ def train(
     )
     if like:
         view.schema = dataset.schema  # it also knows the rows held out here
+    elif view.schema.ranges is None:  # it remembers no data, so its audit must be told again
+        reading |= given(keep=keep, fixed=fixed, classes=classes)
     finish(view, dataset, output, data, *typed(**reading, eps=eps, norm=norm, before=start))
 
 
