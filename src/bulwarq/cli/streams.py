@@ -8,7 +8,7 @@ import io
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO, cast
 
 from bulwarq.errors import FileError
 
@@ -27,11 +27,12 @@ class _Messages(io.RawIOBase):
         self._stream, self._fault = stream, "it is closed"
 
     def write(self, content: Any) -> int:
-        rest = memoryview(content)
+        rest = bytes(content)
         while rest and self._stream:
             try:
                 self._stream.flush()
-                rest = rest[self._stream.buffer.write(rest) :]  # under python -u it may take only a part
+                n_taken = cast(BinaryIO, self._stream.buffer).write(rest)  # under python -u, perhaps not all
+                rest = rest[n_taken:]
                 self._stream.flush()
             except OSError as error:
                 with suppress(OSError):
@@ -51,7 +52,7 @@ class _Messages(io.RawIOBase):
         return self._stream is not None and self._stream.isatty()
 
     def fileno(self) -> int:
-        return (self._stream or super()).fileno()
+        return self._stream.fileno() if self._stream else super().fileno()
 
 
 class _Results(_Messages):
