@@ -1,9 +1,10 @@
 """What every backend offers, and the checks that they all make before any work starts."""
 
 import operator
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Annotated, Protocol
+from typing import Annotated, Any, Protocol
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from bulwarq.circuits import Circuit
 from bulwarq.circuits.angles import LARGEST_ANGLE, reduced_angles
 from bulwarq.errors import InputError
 from bulwarq.tensors import ArrayLike, as_tensor, check_finite, unit_rows
+from bulwarq.torch_internals import in_func_transform
 
 Shots = Annotated[int, Field(gt=0, le=10**12)]
 
@@ -54,6 +56,21 @@ class Backend(Protocol):
         """
 
 
+class StandIn(ABC):
+    """Takes a backend's place to watch or probe a model. It checks no input and runs no circuit."""
+
+    shots, provider, noisy, device = None, None, False, "simulator"
+
+    def expectations(
+        self, circuit: Circuit, angles: ArrayLike, observables: Sequence[str], **options: Any
+    ) -> Tensor:
+        return self.answer(circuit, as_tensor(angles, "angles"), tuple(observables), options.get("state"))
+
+    @abstractmethod
+    def answer(self, circuit: Circuit, angles: Tensor, observables: tuple[str, ...], state: Any) -> Tensor:
+        """Return what the model gets in place of the expectations, [B, observables]."""
+
+
 def check_inputs(
     circuit: Circuit, angles: ArrayLike, state: ArrayLike | None = None, wrt: Sequence[int] | None = None
 ) -> tuple[Tensor, Tensor | None]:
@@ -84,7 +101,7 @@ def _all_small(angles: Tensor) -> bool:
     """Say whether no angle is large or NaN."""
     if not angles.numel():
         return True
-    if angles.is_cpu and angles.numel() <= 2**21 and not torch._C._are_functorch_transforms_active():
+    if angles.is_cpu and angles.numel() <= 2**21 and not in_func_transform():
         values = angles.numpy(force=True)  # torch would wake its threads, which stall on a busy machine
         return bool(values.min() >= -LARGEST_ANGLE and values.max() <= LARGEST_ANGLE)
     return all(abs(end) <= LARGEST_ANGLE for end in torch.stack(angles.detach().aminmax()).tolist())

@@ -14,6 +14,7 @@ from bulwarq.engine import portable
 from bulwarq.engine.plan import Plan, make_plan
 from bulwarq.engine.reduction import reduce_circuit
 from bulwarq.tensors import is_tracked, unit_rows
+from bulwarq.torch_internals import in_func_transform, is_batched_cotangent
 
 Pair = tuple[Tensor, Tensor | None]
 
@@ -83,7 +84,7 @@ def _forward(runner: Runner, plan: Plan, angles: Tensor, start: Tensor | None, *
 
 def is_transformed(tensor: Tensor) -> bool:
     """Say whether `torch.func` or forward-mode differentiation follows this tensor."""
-    return torch._C._are_functorch_transforms_active() or unpack_dual(tensor).tangent is not None
+    return in_func_transform() or unpack_dual(tensor).tangent is not None
 
 
 def _portable(circuit: Circuit, observables: Sequence[str], angles: Tensor, start: Tensor | None) -> Tensor:
@@ -94,7 +95,7 @@ def _portable(circuit: Circuit, observables: Sequence[str], angles: Tensor, star
 
 def needs_plain_torch(cotangent: Tensor) -> bool:
     """Say whether a backward pass must have a graph of its own, or takes many cotangents at once."""
-    return torch.is_grad_enabled() or torch._C._functorch.is_legacy_batchedtensor(cotangent)
+    return torch.is_grad_enabled() or is_batched_cotangent(cotangent)
 
 
 def plain_gradients(

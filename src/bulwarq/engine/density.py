@@ -23,6 +23,7 @@ from bulwarq.engine.adjoint import is_transformed, needs_plain_torch, plain_grad
 from bulwarq.engine.memory import check_memory
 from bulwarq.engine.portable import apply
 from bulwarq.tensors import is_tracked, unit_states
+from bulwarq.torch_internals import plain_tensors
 
 Matrix = NDArray[np.float64]
 
@@ -195,7 +196,7 @@ def _plan(circuit: Circuit, noise: Channels, dtype: torch.dtype, device: torch.d
         add((qubit,), None, noise.at_readout(qubit))
 
     def tensor(values: object) -> Tensor:
-        with torch.inference_mode(False), torch._C._DisableFuncTorch():  # the cached tensor outlives any mode
+        with plain_tensors():
             return torch.tensor(values, dtype=dtype, device=device)
 
     steps = [

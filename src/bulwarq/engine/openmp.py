@@ -4,17 +4,16 @@ After each large torch operation those threads spin for milliseconds, and thread
 to fight them for the cores. Handing them the kernel costs about a microsecond.
 """
 
-import ctypes
 from typing import Any
 
-import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-_entry: Any = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-PARALLEL: int = ctypes.cast(_entry, ctypes.c_void_p).value or 0  # 0 where torch has no such runtime
+from bulwarq.torch_internals import openmp_entry
+
+PARALLEL = openmp_entry()  # 0 where torch has no such runtime
 
 
 @intrinsic

@@ -13,6 +13,7 @@ from bulwarq.circuits import Circuit, Operation, Slot
 from bulwarq.circuits.gates import matrix_of
 from bulwarq.engine.memory import check_memory
 from bulwarq.tensors import is_tracked, unit_states
+from bulwarq.torch_internals import plain_tensors
 
 
 def states(circuit: Circuit, angles: Tensor, start: Tensor | None) -> Tensor:
@@ -71,5 +72,5 @@ def apply_pauli(letters: str, state: Tensor) -> Tensor:
 
 @cache
 def _matrix(letters: str, dtype: torch.dtype, device: torch.device) -> Tensor:
-    with torch.inference_mode(False), torch._C._DisableFuncTorch():  # the cached tensor outlives any mode
+    with plain_tensors():
         return torch.from_numpy(matrix_of(letters)).to(device, dtype)
