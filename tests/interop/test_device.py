@@ -1,7 +1,12 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pennylane as qml
 import pytest
 import torch
+from torch.autograd.functional import jacobian
 from torch.testing import assert_close
 
 from bulwarq.convert import from_pennylane
@@ -67,6 +72,101 @@ def test_values_and_gradients_equal_default_qubit(gates, measure, shape, interfa
         np.testing.assert_allclose(ours, theirs, atol=1e-6)
 
 
+@pytest.fixture
+def _jax_in_double_precision():
+    before = jax.config.jax_enable_x64
+    jax.config.update("jax_enable_x64", True)  # not the context manager, which callbacks' threads miss
+    yield
+    jax.config.update("jax_enable_x64", before)
+
+
+def row_by_row(function):
+    return lambda x, w: jax.tree.map(lambda *rows: torch.stack(rows), *(function(row, w) for row in x))
+
+
+# Each transform in JAX, and its plain twin in torch. The sine gives each row cotangents of its own.
+TRANSFORMS = {
+    "jit": (jax.jit, lambda f: f),
+    "vmap": (lambda f: jax.vmap(f, (0, None)), row_by_row),
+    "grad": (
+        lambda f: jax.grad(lambda x, w: jnp.sin(f(x, w)).sum(), (0, 1)),
+        lambda f: lambda *inputs: jacobian(lambda x, w: f(x, w).sin().sum(), inputs),
+    ),
+    "jacobian": (
+        lambda f: jax.jacobian(lambda x, w: jnp.sin(f(x, w)), (0, 1)),
+        lambda f: lambda *inputs: jacobian(lambda x, w: f(x, w).sin(), inputs),
+    ),
+}
+
+
+@pytest.mark.usefixtures("_jax_in_double_precision")
+@pytest.mark.parametrize(
+    ("transforms", "gates", "measure", "shape"),
+    [  # Three rows, three features and three Pauli results, so that no shape gives a mistaken axis away.
+        ("", templates, "others", (3, 3)),
+        ("jit", decomposed, "state", (3, 3)),
+        ("grad", prepared, "state", (3,)),
+        ("jacobian", templates, "paulis", (3,)),
+        ("jacobian", templates, "paulis", (3, 3)),
+        ("jit grad", decomposed, "others", (3,)),
+        ("jit jacobian", prepared, "sum", (3, 3)),
+        ("jit grad vmap jit", templates, "paulis", (3, 3)),
+        ("jit vmap grad", decomposed, "state", (3, 3)),
+        ("jit vmap grad", prepared, "others", (3, 3)),
+        ("jit vmap grad", templates, "sum", (3, 3)),
+        ("jit vmap jacobian", templates, "paulis", (3, 3)),
+    ],
+)
+def test_jax_gives_the_values_and_gradients_of_default_qubit(transforms, gates, measure, shape):
+    rng = np.random.default_rng(1)
+    arrays = rng.normal(size=shape), rng.normal(size=(2, 3, 3))
+
+    def outputs(name, x, w):
+        @qml.qnode(qml.device(name, wires=WIRES))
+        def circuit(x, w):
+            gates(x, w)
+            return MEASUREMENTS[measure](w)
+
+        return qml.math.hstack([qml.math.real((1 + 2j) * part).reshape(-1) for part in circuit(x, w)])
+
+    # default.qubit runs under torch, as JAX takes seconds to compile it.
+    ours, theirs = partial(outputs, "bulwarq.qubit"), partial(outputs, "default.qubit")
+    for in_jax, in_torch in map(TRANSFORMS.get, reversed(transforms.split())):
+        ours, theirs = in_jax(ours), in_torch(theirs)
+    ours, theirs = ours(*map(jnp.array, arrays)), theirs(*map(torch.tensor, arrays))
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-9, strict=True), ours, theirs)
+
+
+def test_jax_keeps_its_single_precision_and_takes_traced_integers():
+    @qml.qnode(qml.device("bulwarq.qubit"))
+    def circuit(x, bits):
+        qml.BasisState(bits, [0])
+        qml.RY(x, 0)
+        qml.RX(bits[0], 0)
+        return qml.expval(qml.Z(0))
+
+    value, slope = jax.jit(jax.value_and_grad(circuit))(0.7, jnp.array([1]))
+    assert value.dtype == slope.dtype == jnp.float32
+    np.testing.assert_allclose([value, slope], np.cos(1) * np.array([-np.cos(0.7), np.sin(0.7)]), atol=1e-6)
+
+
+@pytest.mark.usefixtures("_jax_in_double_precision")
+@pytest.mark.parametrize(("grad", "array"), [(qml.grad, qml.numpy.array), (jax.grad, jnp.array)])
+def test_the_gradient_of_complex_amplitudes_equals_default_qubit(grad, array):
+    def gradient(name):
+        @qml.qnode(qml.device(name))
+        def circuit(amplitudes):
+            qml.StatePrep(amplitudes / qml.math.sqrt((abs(amplitudes) ** 2).sum()), [0, 1])
+            qml.RX(0.4, 0)
+            return qml.expval(qml.Y(0) @ qml.X(1))
+
+        return grad(circuit)(array([0.3 + 0.4j, -0.2j, 0.5, 0.1 - 0.6j]))
+
+    wanted = gradient("default.qubit")
+    assert abs(wanted.imag).max() > 0.1
+    np.testing.assert_allclose(gradient("bulwarq.qubit"), wanted, atol=1e-9)
+
+
 def test_the_tutorial_needs_only_another_device_name():
     x = torch.rand(3, 6, dtype=torch.float64)
     ours, theirs = (OneAtATime(name, 2, 3, 2) for name in ("bulwarq.qubit", "lightning.qubit"))
@@ -106,6 +206,9 @@ def test_a_second_derivative_is_right_or_an_error():
     assert qml.grad(qml.grad(circuit(max_diff=2), 0), 1)(w, x) == pytest.approx(-1.0598, abs=1e-4)
     with pytest.raises(UnsupportedError, match="max_diff=2"):
         qml.grad(qml.grad(circuit(), 0), 1)(w, x)
+    assert jax.grad(jax.grad(circuit(max_diff=2), 0), 1)(1.2, 0.5) == pytest.approx(-1.0598, abs=1e-4)
+    with pytest.raises(ValueError, match="JVP"):
+        jax.grad(jax.grad(circuit(), 0), 1)(1.2, 0.5)
 
 
 def test_shots_are_joint_seeded_and_differentiable():

@@ -84,6 +84,18 @@ def test_the_best_of_many_equal_methods_is_not_flattered():
     assert np.mean([best_held_out(trial)[1].mean() for trial in trials]) == pytest.approx(0.5, abs=0.025)
 
 
+@pytest.mark.parametrize("n_draws", [1, 4])
+def test_a_method_is_never_chosen_on_the_rows_that_score_it(n_draws):
+    early = (torch.arange(10) < 5).expand(n_draws, -1)  # each is perfect on one half and useless on the other
+    for tiers in [{"early": early, "late": ~early}], [{"early": early}, {"late": ~early}]:
+        assert not best_held_out(*tiers)[1].any()
+
+
+def test_a_method_is_never_chosen_on_the_draw_that_scores_it():
+    methods = {str(draw): (torch.arange(3) == draw)[:, None].expand(-1, 10) for draw in range(3)}
+    assert not best_held_out(methods)[1].any()
+
+
 def test_a_crowd_of_slightly_worse_methods_hardly_displaces_a_good_one():
     def method(mean):
         return torch.rand(6, 200) < mean + 0.2 * (torch.rand(6, 1) - 0.5)

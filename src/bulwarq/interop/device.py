@@ -2,10 +2,9 @@
 
 Every gradient is an adjoint vector-Jacobian product. Under torch the engine's own autograd function
 supplies it, which PennyLane calls "backprop" and which spares the copies at its torch boundary. Under
-other interfaces PennyLane asks `compute_vjp`.
+JAX a callback of ours supplies it in the same way. Under autograd PennyLane asks `compute_vjp`.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +21,7 @@ from bulwarq.interop.tapes import Job, pauli_sums, read_tape, wire_order
 _ADJOINT = {"best", "adjoint", "device", "backprop"}
 _PRECISIONS = {np.complex128: torch.float64, np.complex64: torch.float32}
 _Interface = qml.math.Interface
+_JAX = _Interface.JAX, _Interface.JAX_JIT
 _preprocess = qml.devices.preprocess
 
 
@@ -60,7 +60,8 @@ class BulwarqQubit(qml.devices.Device):  # type: ignore[misc]
             )
         if not self.supports_derivatives(config, circuit):
             return config
-        if config.interface in (_Interface.TORCH, _Interface.NUMPY):
+        first_order_jax = config.interface in _JAX and config.derivative_order == 1
+        if first_order_jax or config.interface in (_Interface.TORCH, _Interface.NUMPY):
             return config if config.gradient_method == "backprop" else _with_method(config, "backprop")
         if config.derivative_order > 1:
             return _with_method(config, qml.gradients.param_shift)
@@ -75,11 +76,18 @@ class BulwarqQubit(qml.devices.Device):  # type: ignore[misc]
         config = execution_config or qml.devices.ExecutionConfig()
         if config.interface == _Interface.TORCH and config.gradient_method == "backprop":
             return tuple(self._run(tape) for tape in circuits)
-        with torch.no_grad():
-            return tuple(_to_numpy(self._run(tape)) for tape in circuits)
+        if config.interface in _JAX and config.gradient_method == "backprop":
+            from bulwarq.interop.jax_callbacks import traceable_results
+
+            return tuple(traceable_results(tape, self._run_in_numpy, self._vjp) for tape in circuits)
+        return tuple(map(self._run_in_numpy, circuits))
 
     def compute_vjp(self, circuits: Any, cotangents: Any, execution_config: Any = None) -> tuple[Any, ...]:
         return tuple(self._vjp(tape, dy) for tape, dy in zip(circuits, cotangents, strict=True))
+
+    def _run_in_numpy(self, tape: Any) -> Any:
+        with torch.no_grad():
+            return _to_numpy(self._run(tape))
 
     def _run(self, tape: Any) -> Any:
         tape = decomposed(tape, self.wires)  # for callers of `execute` who skip preprocessing
@@ -114,25 +122,15 @@ class BulwarqQubit(qml.devices.Device):  # type: ignore[misc]
             results = self._run(tape.bind_new_parameters(leaves, tape.trainable_params))
             if len(tape.measurements) == 1:
                 results, cotangents = [results], [cotangents]
-            cotangents = [torch.tensor(np.asarray(cotangent)) for cotangent in cotangents]
-            # Autograd and JAX pair a complex cotangent with a result without conjugating it.
-            totals: Any = sum(
-                (result * cotangent)
-                .real.reshape(*cotangent.shape[: cotangent.ndim - result.ndim], -1)
-                .sum(-1)
+            total: Any = sum(
+                (result * torch.tensor(np.asarray(cotangent))).real.sum()
                 for result, cotangent in zip(results, cotangents, strict=True)
             )
-            rows = [_gradients(total, leaves) for total in totals.flatten()]  # JAX may stack cotangents
-        return tuple(
-            torch.stack(some).reshape(totals.shape + some[0].shape).numpy(force=True).conj()
-            for some in zip(*rows, strict=True)
-        )
-
-
-def _gradients(total: Tensor, leaves: list[Tensor]) -> Sequence[Tensor]:
-    if not total.requires_grad:
-        return [torch.zeros_like(leaf) for leaf in leaves]
-    return torch.autograd.grad(total, leaves, retain_graph=True, materialize_grads=True)
+        if not total.requires_grad:
+            return tuple(torch.zeros_like(leaf).numpy() for leaf in leaves)
+        gradients = torch.autograd.grad(total, leaves, materialize_grads=True)
+        # For a complex parameter, autograd and JAX define the gradient as the conjugate of torch's.
+        return tuple(gradient.numpy(force=True).conj() for gradient in gradients)
 
 
 @qml.transform  # type: ignore[untyped-decorator]
