@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PEERS := $(patsubst benchmarks/environments/%.txt,.venv-%/.ready,$(wildcard benchmarks/environments/*.txt))
 
-.PHONY: setup demo test lint bench lowest
+.PHONY: setup demo test lint device-test bench lowest
 
 setup: .venv/.dev
 
@@ -11,6 +12,15 @@ demo: .venv/.core
 
 test: lint
 	$(BIN)/pytest --numprocesses 2
+	$(MAKE) --jobs 2 device-test
+
+# PennyLane's own suite on bulwarq.qubit, exact and with shots. Each run is one process, which keeps its
+# seed, and spends no time on repeating benchmarks or on optimising JAX code that runs once.
+device-test: device-test-None device-test-20000
+
+device-test-%: .venv/.dev
+	PATH="$(CURDIR)/$(BIN):$$PATH" OMP_NUM_THREADS=1 JAX_DISABLE_MOST_OPTIMIZATIONS=1 \
+		pl-device-test --device bulwarq.qubit --shots $* --benchmark-disable -q --disable-warnings -p no:cacheprovider
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -18,7 +28,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.bench .venv-mindquantum/.ready
+bench: .venv/.bench $(PEERS)
 	$(BIN)/python -m benchmarks.headline
 
 # The tests again, with each "name>=version" in pyproject.toml held at exactly that version.
@@ -39,8 +49,8 @@ $(BIN)/python:
 	$(PIP) --editable '.[$*]'
 	touch $@ .venv/.core
 
-# MindQuantum's pins clash with ours, so it gets an environment of its own.
-.venv-mindquantum/.ready:
-	$(PYTHON) -m venv .venv-mindquantum
-	.venv-mindquantum/bin/python -m pip install --quiet mindquantum==0.12.0
+# Peers whose pins clash with ours, or with each other's, get environments of their own.
+.venv-%/.ready: benchmarks/environments/%.txt
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python -m pip install --quiet --requirement $<
 	touch $@

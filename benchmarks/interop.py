@@ -1,12 +1,15 @@
 """What an existing PennyLane or Qiskit model gains from the device `bulwarq.qubit` and from an import.
 
-Run as `python -m benchmarks.interop`. Each time covers the outputs and their gradients, and every
-contender is first checked against the original.
+Run as `python -m benchmarks.interop`. Every contender computes the outputs and their gradients for both
+inputs and weights, and is first checked against the original.
 """
 
-import numpy as np
+from functools import partial
+
+import pennylane as qml
 import torch
 from qiskit.circuit.library import real_amplitudes, zz_feature_map
+from qiskit_machine_learning.connectors import TorchConnector
 from qiskit_machine_learning.neural_networks import EstimatorQNN
 from torch.testing import assert_close
 
@@ -17,35 +20,47 @@ from tests.interop.tutorial import OneAtATime, looped, value_and_gradients
 BATCH = 20
 
 
-def compare(title, contenders, tolerance):
-    """Time functions that must all return the same tensors. The first is the original."""
-    print(f"\n{title}, batch {BATCH}")
+def compare(title, contenders, x, tolerance):
+    """Time each (function, the module that holds its weights) on `x`. The first is the original."""
+    print(f"\n{title}, batch {BATCH}: values, and gradients for inputs and weights")
     wanted = baseline = None
-    for name, call in contenders.items():
+    for name, (function, module) in contenders.items():
+        call = partial(value_and_gradients, function, x, list(module.parameters()))
         result = call()
         wanted = wanted or result
         assert_close(result, wanted, rtol=0, atol=tolerance, check_dtype=False)
         seconds = median_seconds(call)
         baseline = baseline or seconds
-        print(f"  {name:<32}{seconds / BATCH * 1e6:>12,.1f} us a sample{baseline / seconds:>10,.0f}x")
+        print(f"  {name:<32}{seconds / BATCH * 1e6:>12,.1f} us per sample{baseline / seconds:>10,.0f}x")
+
+
+def batched(device, original):
+    """The tutorial's model, rewritten to broadcast over the batch as PennyLane advises."""
+    start = {name: weight.detach().clone() for name, weight in original.layer.named_parameters()}
+    shape = start["scale"].shape
+
+    @qml.qnode(qml.device(device, wires=shape[1]))
+    def circuit(inputs, scale, shift):
+        qml.StronglyEntanglingLayers(scale * inputs.unflatten(-1, shape) + shift, wires=range(shape[1]))
+        return [qml.expval(qml.Z(wire)) for wire in range(4)]
+
+    layer = qml.qnn.TorchLayer(circuit, dict.fromkeys(start, shape), init_method=start)
+    return lambda x: layer(x.repeat(1, 3)), layer
 
 
 def tutorial():
     x = torch.rand(BATCH, 256, dtype=torch.float64)  # the type of the tutorial's images
     lightning, device = OneAtATime("lightning.qubit"), OneAtATime("bulwarq.qubit")
     double, single = bq.from_pennylane(lightning, x), bq.from_pennylane(lightning, x.float())
-
-    def job(function, owner):
-        weights = list(owner.parameters())
-        return lambda: value_and_gradients(function, x, weights)
-
     contenders = {
-        "lightning.qubit, a loop": job(looped(lightning), lightning),
-        "bulwarq.qubit, the same loop": job(looped(device), device),
-        "from_pennylane, float64": job(double, double),
-        "from_pennylane, float32": job(single, single),
+        "lightning.qubit, a loop": (looped(lightning), lightning),
+        "bulwarq.qubit, the same loop": (looped(device), device),
+        "default.qubit, batched": batched("default.qubit", lightning),
+        "bulwarq.qubit, batched": batched("bulwarq.qubit", lightning),
+        "from_pennylane, float64": (double, double),
+        "from_pennylane, float32": (single, single),
     }
-    compare("TorchLayer, 8 qubits, 32 layers: gradients for inputs and weights", contenders, 1e-4)
+    compare("TorchLayer, 8 qubits, 32 layers", contenders, x, 1e-4)
 
 
 def estimator_network():
@@ -57,19 +72,13 @@ def estimator_network():
         input_gradients=True,
         default_precision=0,
     )
-    rng = np.random.default_rng(0)
-    x, weights = rng.uniform(0, 1, (BATCH, 4)), rng.normal(size=network.num_weights)
-    model = bq.from_qiskit(network, weights=weights)
-
-    def imported():
-        rows = torch.tensor(x, requires_grad=True)
-        return list(torch.autograd.grad(model(rows).sum(), [rows]))
-
-    contenders = {
-        "EstimatorQNN.backward": lambda: [torch.tensor(network.backward(x, weights)[0][:, 0])],
-        "from_qiskit": imported,
-    }
-    compare("EstimatorQNN, ZZ feature map on 4 qubits: the input gradient", contenders, 1e-9)
+    x = torch.rand(BATCH, 4, dtype=torch.float64)
+    connector = TorchConnector(network, torch.randn(network.num_weights).numpy()).double()
+    model = bq.from_qiskit(connector, x)
+    contenders = {"TorchConnector": (connector, connector), "from_qiskit": (model, model)}
+    compare(
+        "EstimatorQNN, ZZ feature map on 4 qubits", contenders, x, 1e-5
+    )  # the connector rounds to float32
 
 
 if __name__ == "__main__":

@@ -16,7 +16,15 @@ LIBRARIES = {
     "aer": "Aer",
     "default_qubit": "default.qubit",
 }
-PYTHONS = {"mindquantum": ".venv-mindquantum/bin/python"}
+# These are written for strongly entangling layers alone, and take long to compile each case.
+COMPILED_LIBRARIES = {"tensorcircuit": "TensorCircuit-NG", "catalyst": "Catalyst"}
+# The peers that do not run in ours. XLA's speed changes between releases, so those on JAX get two.
+ENVIRONMENTS = {
+    "mindquantum": ["mindquantum"],
+    "catalyst": ["compiled"],
+    "tensorcircuit": ["jax", "compiled"],
+    "jax_baseline": ["jax", "compiled"],
+}
 
 
 def case_of(circuit, n_rows, *, gradient=True, dtype="float32", **extras):
@@ -25,15 +33,20 @@ def case_of(circuit, n_rows, *, gradient=True, dtype="float32", **extras):
     return Case(circuit.n_qubits, gates, n_rows, gradient, dtype, **extras)
 
 
+def pythons(peer):
+    """Return the interpreters that can run a peer. The first is the default."""
+    return [f".venv-{name}/bin/python" for name in ENVIRONMENTS.get(peer, [])] or [sys.executable]
+
+
 @cache
-def _worker(peer):
-    command = [PYTHONS.get(peer, sys.executable), "-m", "benchmarks.peers.worker", peer]
+def _worker(peer, python):
+    command = [python, "-m", "benchmarks.peers.worker", peer]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
-def run(peer, case, *, against=None, limit=60.0, budget=1.0):
+def run(peer, case, *, against=None, limit=60.0, budget=1.0, python=None):
     """Return the peer's median seconds and first results, or None if it cannot finish in `limit`."""
-    worker = _worker(peer)
+    worker = _worker(peer, python or pythons(peer)[0])
     print(json.dumps([case, limit, budget]), file=worker.stdin, flush=True)
     result = json.loads(worker.stdout.readline())
     if result and against:

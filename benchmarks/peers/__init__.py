@@ -4,7 +4,7 @@ A peer is a module with `prepare(case, angles, start)`. That does all the set-up
 to time, or None if the library cannot do the case. The call returns each row's sum of <Z> over the
 measured qubits and, if the case asks, its gradient for every angle.
 
-Nothing here imports Bulwarq, except its own entry: MindQuantum runs in an environment without it.
+Nothing here imports Bulwarq, except its own entry: several peers run in environments without it.
 """
 
 from typing import NamedTuple
@@ -23,6 +23,7 @@ class Case(NamedTuple):
     amplitudes: bool = False
     entangling_layers: int = 0  # set if the gates are exactly strongly entangling layers
     n_measured: int = 4
+    process_per_core: bool = False
 
     @property
     def measured(self):

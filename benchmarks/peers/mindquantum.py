@@ -20,7 +20,7 @@ def prepare(case, angles, start):
     total = sum((mq.QubitOperator(f"Z{n - 1 - qubit}") for qubit in case.measured), mq.QubitOperator())
     hamiltonian = mq.Hamiltonian(total).astype(dtype)
     simulator = mq.Simulator("mqvector", n, dtype=dtype)
-    workers = min(os.cpu_count(), len(angles)) if start is None else 1
+    workers = min(len(os.sched_getaffinity(0)), len(angles)) if start is None else 1
     with_gradient = simulator.get_expectation_with_grad(hamiltonian, circuit, parallel_worker=workers)
     bindings = (
         []

@@ -16,14 +16,15 @@ import time
 
 import numpy as np
 
-from benchmarks.peers import Case
+from benchmarks.peers import Case, processes
 
 MEMORY_LIMIT = 16 * 2**30
 COMPARED_ROWS = 40  # more than two tiles
 
 
 def measure(peer, case, limit, budget):
-    call = peer.prepare(case, *case.inputs())
+    inputs = case, *case.inputs()
+    call = processes.prepare(peer, *inputs) if case.process_per_core else peer.prepare(*inputs)
     if call is None:
         return None
     seconds = []
