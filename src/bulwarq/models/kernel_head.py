@@ -1,4 +1,7 @@
-"""The private heads of a sealed model. Each is fitted in one go, and can then be trained like any layer."""
+"""The private heads of a sealed model. Each is fitted in one go, and can then be trained like any layer.
+
+`emphasis` holds each row's weight in the fit, and has a mean of 1.
+"""
 
 from collections.abc import Iterable
 
@@ -60,15 +63,18 @@ class LinearHead(nn.Module):
         return self.linear(self.scaling(values))  # type: ignore[no-any-return]
 
     @torch.no_grad()
-    def fit(self, values: Tensor, labels: Tensor) -> None:
+    def fit(self, values: Tensor, labels: Tensor, emphasis: Tensor) -> None:
         self.scaling.fit(values)
         self.scaling.gain.mul_(values.shape[1] ** 0.5)
         rows, weight = self.scaling(values), self.linear.weight
+        per_class = torch.ones_like(self.linear.bias).index_put_((labels,), emphasis)
         optimiser = torch.optim.LBFGS(self.parameters(), max_iter=150, line_search_fn="strong_wolfe")
 
         def closure() -> Tensor:
             optimiser.zero_grad()
-            loss = F.cross_entropy(self.linear(rows), labels) + weight.square().sum() / (4 * len(rows))
+            loss = F.cross_entropy(self.linear(rows), labels, per_class) + weight.square().sum() / (
+                4 * len(rows)
+            )
             loss.backward()
             return loss
 
@@ -100,15 +106,15 @@ class KernelHead(nn.Module):
         return torch.linalg.multi_dot([kernel, self.basis, self.linear.weight.T]) + self.linear.bias  # type: ignore[no-any-return]
 
     @torch.no_grad()
-    def fit(self, values: Tensor, labels: Tensor) -> None:
+    def fit(self, values: Tensor, labels: Tensor, emphasis: Tensor) -> None:
         rows = self.scaling.fit(values)
         centres = rows[evenly_spaced(len(rows), len(self.centres))]
         targets = F.one_hot(labels, self.linear.out_features).to(rows)
         some = evenly_spaced(len(rows), _SEARCH_ROWS)
-        fits = [_Fit(rows[some], targets[some], centres, width) for width in _WIDTHS]
+        fits = [_Fit(rows[some], targets[some], emphasis[some], centres, width) for width in _WIDTHS]
         best = min(fits, key=lambda fit: fit.loss)
         if len(some) < len(rows):
-            best = _Fit(rows, targets, centres, best.width)
+            best = _Fit(rows, targets, emphasis, centres, best.width)
         self.scaling.gain.mul_(best.width**0.5)
         self.centres.copy_(centres * best.width**0.5)
         self.basis.copy_(best.basis)
@@ -119,40 +125,48 @@ class KernelHead(nn.Module):
 class _Fit:
     """The best ridge regression at one kernel width. It fits all rows, and is judged on a block of them."""
 
-    def __init__(self, rows: Tensor, targets: Tensor, centres: Tensor, width: float) -> None:
+    def __init__(
+        self, rows: Tensor, targets: Tensor, emphasis: Tensor, centres: Tensor, width: float
+    ) -> None:
+        emphasis = (emphasis / emphasis.mean())[:, None]  # these rows may be a sample
         self.width, self.basis = width, whitening(centres * width**0.5)
 
         def nystroem(block: Tensor) -> Tensor:
             return gaussian_kernel(block * width**0.5, centres * width**0.5) @ self.basis
 
-        judged, prior = evenly_spaced(len(rows), _BLOCK_ROWS), targets.mean(0)
+        judged, prior = evenly_spaced(len(rows), _BLOCK_ROWS), (emphasis * targets).mean(0)
         features = nystroem(rows[judged])
         blocks = [features] if len(judged) == len(rows) else map(nystroem, rows.split(_BLOCK_ROWS))
-        mean, gram, moments = _centred_sums(blocks, targets - prior, near=features.mean(0))
+        mean, gram, moments = _centred_sums(blocks, targets - prior, emphasis, near=features.mean(0))
         spectrum, axes = torch.linalg.eigh(gram)
-        features, targets = (features - mean) @ axes, targets[judged]
+        features, targets, emphasis = (features - mean) @ axes, targets[judged], emphasis[judged]
         wanted = targets - prior
         shrink = 1 / (spectrum.clamp_min(0) + rows.new_tensor(_RIDGES)[:, None])
         weights = shrink[:, :, None] * (axes.T @ moments)
-        leverage = shrink @ features.square().T + 1 / len(rows)
+        leverage = (shrink @ features.square().T + 1 / len(rows)) * emphasis.T
         left_out = targets - (wanted - features @ weights) / (1 - leverage).clamp_min(1e-4)[:, :, None]
-        errors = (left_out - targets).square().mean((1, 2))
+        errors = (emphasis * (left_out - targets).square()).mean((1, 2))
         ridge = int(errors.argmin())
         self.loss = float(errors[ridge])
-        sharpness = _sharpness(left_out[ridge], targets)
+        sharpness = _sharpness(left_out[ridge], emphasis * targets)
         self.weight = sharpness * axes @ weights[ridge]
         self.bias = sharpness * prior - mean @ self.weight
 
 
-def _centred_sums(blocks: Iterable[Tensor], wanted: Tensor, near: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the mean row, and X^T X and X^T wanted for centred rows X. `near` is close to that mean."""
+def _centred_sums(
+    blocks: Iterable[Tensor], wanted: Tensor, emphasis: Tensor, near: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the weighted mean row, which is close to `near`, and X^T W X and X^T W wanted for centred X."""
     total, gram = torch.zeros_like(near), near.new_zeros(len(near), len(near))
     moments = near.new_zeros(len(near), wanted.shape[1])
-    for block, own in zip(blocks, wanted.split(_BLOCK_ROWS), strict=True):
+    for block, own, weights in zip(
+        blocks, wanted.split(_BLOCK_ROWS), emphasis.split(_BLOCK_ROWS), strict=True
+    ):
         rows = block - near  # or taking the mean off the sums would cancel their digits
-        total += rows.sum(0)
-        gram.addmm_(rows.T, rows)
-        moments.addmm_(rows.T, own)
+        weighted = weights * rows
+        total += weighted.sum(0)
+        gram.addmm_(weighted.T, rows)
+        moments.addmm_(weighted.T, own)
     shift = total / len(wanted)
     return near + shift, gram - total.outer(shift), moments
 

@@ -17,6 +17,7 @@ from bulwarq.backends import Backend
 from bulwarq.data import Dataset, Schema
 from bulwarq.data.dataset import check_training_rows
 from bulwarq.errors import InputError, UnsupportedError
+from bulwarq.models.balance import row_weights
 from bulwarq.models.base import Recipe
 from bulwarq.models.concurrency import measure_together
 from bulwarq.models.encoded import CALIBRATION_ROWS, Encoded, EncodedConfig
@@ -95,10 +96,11 @@ class Sealed(SplitModel):
         return self.head(self._joined(expectations))  # type: ignore[no-any-return]
 
     @torch.no_grad()
-    def fit(self, data: Dataset) -> Self:
-        """Fit the head afresh on the backends in use, from one circuit a training row a share.
+    def fit(self, data: Dataset, *, balance: bool = True) -> Self:
+        """Fit the head afresh on the backends in use, from one circuit per training row on each share.
 
-        Rows go out sorted by their values, since files are often sorted by class.
+        Rows go out sorted by their values, since files are often sorted by class. Each goes once:
+        `balance` weights rare classes in the head alone, as repeating their rows would give them away.
         """
         _check_rows(self.shares, data)
         labels = as_labels(data.y_train, len(data.x_train), self.schema.n_classes, "y_train")
@@ -111,7 +113,10 @@ class Sealed(SplitModel):
         features = self.front(self.rows(data.x_train[order]))
         values = self._joined(measure_and_calibrate(self.shares, features))
         self.note_training(data)
-        self.head.fit(values, labels[order].to(values.device))
+        labels = labels[order]
+        emphasis = row_weights(labels) if balance else None
+        emphasis = torch.ones(len(labels)) if emphasis is None else emphasis
+        self.head.fit(values, labels.to(values.device), emphasis.to(values))
         return self.eval()
 
     def calibrate(self, data: Dataset, *, n_rows: int = CALIBRATION_ROWS) -> Self:

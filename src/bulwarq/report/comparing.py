@@ -11,13 +11,16 @@ from bulwarq import text
 from bulwarq.report.figures import PALETTE, Series, line_figure, matrix_figure
 from bulwarq.report.steps import Step
 from bulwarq.report.words import NORMS
-from bulwarq.results.study import Curve, Mean, Remark, Study
+from bulwarq.results.study import UNFINISHED, Curve, Mean, Remark, Study
 
 Measures = dict[str, dict[str, Curve]]  # by measure, then by variant
 
 _HEADINGS = {
+    "balanced_accuracy": "Mean over classes",
     "robust_accuracy": "Attacked (upper bound)",
+    "balanced_robust_accuracy": "Attacked, mean over classes",
     "certified_accuracy": "Proved (lower bound)",
+    "balanced_certified_accuracy": "Proved, mean over classes",
     "pgd_accuracy": "PGD alone",
     "theft_advantage": "Theft advantage (points)",
     "theft_placebo": "Placebo (should be 0)",
@@ -52,7 +55,7 @@ def sections(study: Study, data: str) -> dict[str, Measures]:
     threats = study.means[data]
     theft = {name: by for name, by in threats[""].items() if name.startswith(_OF_THEFT)}
     found = {
-        "With no attack": {name: by for name, by in threats[""].items() if name not in theft},
+        "With no attack": {name: by for name, by in threats[""].items() if name not in (*theft, UNFINISHED)},
         **{f"Under {threat_name(study, name)}": measures for name, measures in threats.items() if name},
         "Theft": theft,
     }
@@ -67,12 +70,10 @@ def threat_name(study: Study, name: str) -> str:
 def extremes(study: Study, measure: str) -> Iterator[tuple[str, dict[str, str]]]:
     """Yield each setting that has `measure`, with its highest and lowest value and whose they are."""
     for data, threats in study.means.items():
-        for threat, measures in threats.items():
+        for threat in threats:
             holders = defaultdict(list)
-            for variant, curve in sorted(
-                measures.get(measure, {}).items(), key=lambda by: -by[1][None].value
-            ):
-                holders[_in_words(measure, curve[None], len(study.seeds))[0]].append(variant)
+            for variant, mean in study.ranking(data, threat, measure).items():
+                holders[_in_words(measure, mean, len(study.seeds))[0]].append(variant)
             if values := list(holders):
                 setting = f"{data}, {threat_name(study, threat)}" if threat else data
                 yield setting, {value: _first_of(holders[value]) for value in (values[0], values[-1])}

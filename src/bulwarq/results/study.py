@@ -10,6 +10,10 @@ from scipy.special import stdtrit
 
 from bulwarq.results.base import Interval, Record, Result
 
+UNFINISHED = (
+    "unfinished"  # the measure that marks a short run which left a model no better than a fixed answer
+)
+
 
 class Cell(NamedTuple):
     """A point of the grid, by the names in the study file. `threat` is empty for figures that need none."""
@@ -77,6 +81,25 @@ class Study(Result):
             variants = means.setdefault(data, {}).setdefault(threat, {}).setdefault(measure, {})
             variants.setdefault(variant, {})[at] = _mean(values)
         return means
+
+    def ranking(self, data: str, threat: str, measure: str) -> dict[str, Mean]:
+        """Return each variant's figure, the highest first.
+
+        An accuracy counts as the lower of itself and its mean over classes. A variant is left out if any of
+        its seeds failed to train or to learn, since the other seeds would flatter it.
+        """
+        trained = {row.cell for row in self.measurements if row.measure == "accuracy"}
+        unfit = {failure.cell for failure in self.failures if not failure.cell.threat} - trained
+        unfit |= {row.cell for row in self.measurements if row.measure == UNFINISHED}
+        unranked = {cell.variant for cell in unfit if cell.data == data}
+        measures = self.means[data][threat]
+        balanced = measures.get(f"balanced_{measure}", {})
+        lower = {
+            variant: min(curve[None], balanced.get(variant, curve)[None], key=lambda mean: mean.value)
+            for variant, curve in measures.get(measure, {}).items()
+            if variant not in unranked
+        }
+        return dict(sorted(lower.items(), key=lambda entry: -entry[1].value))
 
 
 def _mean(values: list[float]) -> Mean:

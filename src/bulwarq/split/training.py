@@ -59,6 +59,7 @@ def train_split(
     epochs: int | None = None,
     batch_size: int | None = None,
     learning_rate: float | None = None,
+    balance: bool = True,
     backends: Sequence[Backend] | None = None,
     allow_same_provider: bool = False,
     device: str | torch.device | None = None,
@@ -74,6 +75,9 @@ def train_split(
     "sealed" takes `head` ("kernel"). It is fitted in one pass, so it has epochs only with a `defense`.
     "stiq" takes `aggregator` ("mean"), the `outputs` that it aggregates ("logits"), `divergence` ("cosine")
     and `penalty` (the paper's lambda, 1).
+
+    Rare classes count as much as common ones unless `balance` is False. `training.check_learned` tells
+    whether the result is better than a fixed answer.
     """
     hosts = list(backends) if isinstance(backends, Sequence) else [] if backends is None else [backends]
     ansatzes: list[Any] = list(ansatz) if isinstance(ansatz, list | tuple) else [ansatz]
@@ -120,13 +124,14 @@ def train_split(
     check_budgets(model, len(data.x_train), passes if method == "stiq" else None)
     model.front.fit(data)
 
+    schedule |= {"balance": balance, "seed": seed, "progress": progress}
     if isinstance(model, Sealed):
-        model.fit(data)
+        model.fit(data, balance=balance)
         if defense is not None:
-            train(model, data, defense=defense, seed=seed, progress=progress, **schedule)
+            train(model, data, defense=defense, **schedule)
     else:
         model.calibrate(data)  # the heads then learn from corrected values, and suit the simulator too
-        train(model, data, defense=defense, optimizers=_adam_each, seed=seed, progress=progress, **schedule)
+        train(model, data, defense=defense, optimizers=_adam_each, **schedule)
     return model
 
 

@@ -167,18 +167,19 @@ class ModelSpec(_Table):
             return [
                 *(key for key in inspect.signature(train_split).parameters if key in stored),
                 "n_shares",
+                "balance",
                 *Recipe.model_fields,
             ]
         own = [
             key for key in inspect.signature(getattr(models, kind)).parameters if key not in ("data", "seed")
         ]
-        return [*own, *Recipe.model_fields, "decay"]
+        return [*own, *Recipe.model_fields, "decay", "balance"]
 
     @model_validator(mode="after")
     def _check_options(self) -> Self:
         fields = EncodedConfig.model_fields | KINDS[self.kind].Config.model_fields | Recipe.model_fields
         rules: dict[str, Any] = {key: Annotated[field.annotation, field] for key, field in fields.items()}
-        rules |= {"decay": bool, "n_shares": Annotated[int, Field(ge=2)]}
+        rules |= {"decay": bool, "balance": bool, "n_shares": Annotated[int, Field(ge=2)]}
         if self.kind in SPLIT_KINDS:
             one = rules["ansatz"]
             rules["ansatz"] = one | list[one]  # type: ignore[valid-type]

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,8 +21,9 @@ from bulwarq.data import Dataset
 from bulwarq.errors import BulwarqError, UnsupportedError
 from bulwarq.evaluation import evaluate, transfer_matrix
 from bulwarq.models.base import Classifier, Recipe
-from bulwarq.models.running import score
+from bulwarq.models.running import class_accuracies, score
 from bulwarq.results.base import Record
+from bulwarq.results.study import UNFINISHED
 from bulwarq.split import train_split
 from bulwarq.storage import load, save
 from bulwarq.study.rows import with_training_rows
@@ -29,10 +31,11 @@ from bulwarq.study.spec import SPLIT_KINDS
 from bulwarq.theft import audit_theft
 from bulwarq.theft.baseline import baseline_accuracy
 from bulwarq.threats import Threat
-from bulwarq.training import train
+from bulwarq.training import check_learned, train
 from bulwarq.version import __version__
 
 _ONE_AT_A_TIME = threading.Lock()  # seeded steps use torch's global generator
+_REVISION = 1  # raise it when a step's figures change their meaning, so that stored ones are not reused
 
 
 class Figure(NamedTuple):
@@ -59,6 +62,7 @@ class Order(NamedTuple):
     seed: int
     train_rows: int | None
     version: str = __version__
+    revision: int = _REVISION
 
 
 class Reply(NamedTuple):
@@ -111,30 +115,43 @@ def _train(
         common["defense"] = defense_named(defense["kind"], _threat(data, defense), **defense["options"])
     elif kind == "sealed":  # fitted in one pass; the schedule is for its defended cells
         options = {key: value for key, value in options.items() if key not in Recipe.model_fields}
-    figures = []
+    figures, epochs = [], options.get("epochs")
     if kind in SPLIT_KINDS:
         backends = [Simulator(shots=shots, seed=seed)] if shots else None
         trained: Any = train_split(data, kind, backends=backends, **common, **options)
     else:
-        schedule = {key: options.pop(key) for key in (*Recipe.model_fields, "decay") if key in options}
+        schedule = {
+            key: options.pop(key) for key in (*Recipe.model_fields, "decay", "balance") if key in options
+        }
         trained = _with_shots(getattr(models, kind)(data, seed=seed, **options), shots, seed)
         for name, values in train(trained, data, **common, **schedule).tracked.items():
             figures += [Figure(f"{name}_at_epoch", epoch, value) for epoch, value in enumerate(values, 1)]
             figures.append(Figure(name, None, values[-1]))
+    warnings = []
+    if unfinished := check_learned(trained, data, epochs):
+        figures.append(Figure(UNFINISHED, None, 1))
+        warnings.append(f"Not ranked: after so few epochs, {unfinished.symptom}. Train for longer.")
     scores = _scores(trained, data)
     for number, share in enumerate(trained.shares if kind == "stiq" else (), 1):
         scores += _scores(share, data, f"share_{number}_")
-    return trained, Outcome(figures=(*scores, *figures))
+    return trained, Outcome(figures=(*scores, *figures), warnings=warnings)
 
 
 def _scores(model: Classifier, data: Dataset, prefix: str = "") -> list[Figure]:
-    return [Figure(prefix + name, None, value) for name, value in score(model, data)._asdict().items()]
+    found = score(model, data)
+    return [
+        Figure(prefix + name, None, getattr(found, name))
+        for name in ("accuracy", "balanced_accuracy", "loss")
+    ]
 
 
 def _robustness(members: list[Classifier], data: Dataset, seed: int, threat: dict[str, Any]) -> Outcome:
     rows = data.x_test, data.y_test, _threat(data, threat)
     result = evaluate(members[0], *rows, seed=seed, progress=False)
-    figures = [Figure("robust_accuracy", None, result.robust_accuracy)]
+    figures = [
+        Figure("robust_accuracy", None, result.robust_accuracy),
+        Figure("balanced_robust_accuracy", None, fmean(own.robust_accuracy for own in result.per_class)),
+    ]
     figures += [Figure("accuracy_at_eps", point.eps, point.accuracy) for point in result.curve]
     if threat["pgd"]:
         own = transfer_matrix(members, *rows, attack=PGD(**threat["pgd"]), seed=seed, progress=False)
@@ -152,7 +169,13 @@ def _proof(members: list[Classifier], data: Dataset, seed: int, threat: dict[str
         )
     except UnsupportedError as reason:
         return Outcome(figures=(), warnings=[f"No proof. {reason}"])
-    return Outcome(figures=[Figure("certified_accuracy", None, proof.certified_accuracy)])
+    per_class = class_accuracies(proof.certified, proof.labels)
+    return Outcome(
+        figures=[
+            Figure("certified_accuracy", None, proof.certified_accuracy),
+            Figure("balanced_certified_accuracy", None, fmean(per_class.values())),
+        ]
+    )
 
 
 def _transfer(members: list[Classifier], data: Dataset, seed: int, threat: dict[str, Any]) -> Outcome:

@@ -12,12 +12,14 @@ from bulwarq.data import Dataset
 from bulwarq.data.dataset import check_training_rows
 from bulwarq.data.schema import check_alike
 from bulwarq.errors import InputError, TrainingError
+from bulwarq.models.balance import draw_epoch, row_weights
 from bulwarq.models.base import Classifier, Recipe
 from bulwarq.models.borrowing import check_module
 from bulwarq.models.seeding import seeded
 from bulwarq.progress import tracked
 from bulwarq.results.training import History
 from bulwarq.settings import validated
+from bulwarq.training.collapse import find_collapse, local_view
 from bulwarq.training.objective import Objective, check_defense
 from bulwarq.training.optimizers import MakeOptimizers, adam, made_by
 from bulwarq.training.outputs import PROBED_ROWS, probe, with_both_probabilities
@@ -37,6 +39,7 @@ def train(
     learning_rate: float | None = None,
     optimizers: MakeOptimizers = adam,
     decay: bool = True,
+    balance: bool = True,
     seed: int = 0,
     progress: bool = True,
 ) -> History:
@@ -45,6 +48,9 @@ def train(
     Settings left out come from the model, the defence and the number of rows. The learning rate follows
     a cosine to zero unless `decay` is False. If the loss stops being finite, the weights go back to the
     last start of an epoch at which it was, and `TrainingError` is raised.
+
+    Rare classes are drawn as often as common ones unless `balance` is False. The history's `collapsed`
+    says whether the model ended no better than a fixed answer.
     """
     check_defense(defense)
     objective = Objective() if defense is None else defense
@@ -58,6 +64,7 @@ def train(
         probe(model, first, data.schema.n_classes)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     n_batches = -(-n_rows // recipe.batch_size)
+    emphasis = row_weights(data.y_train) if balance else None
     sound = copy.deepcopy(model.state_dict())
     losses, figures = [0.0] * recipe.epochs, defaultdict(list)
 
@@ -93,13 +100,15 @@ def train(
             for step in tracked(range(recipe.epochs * n_batches), "Training", show=progress):
                 epoch, i = divmod(step, n_batches)
                 if i == 0:  # even batches, since batch norm fails on a last one of a single row
-                    batches = torch.randperm(n_rows, device="cpu").tensor_split(n_batches)
+                    batches = draw_epoch(n_rows, emphasis).tensor_split(n_batches)
                 losses[epoch] += learn(batches[i], step / (recipe.epochs * n_batches), remember=i == 0)
                 if i == n_batches - 1:
                     _check_weights(weights)
                     for name, value in objective.track(model).items():
                         figures[name].append(value)
-            objective.finish(model, data.x_train, data.y_train)
+            # Adjusting the model to the classes' own frequencies would undo the balance.
+            drawn = slice(None) if emphasis is None else torch.cat(batches)
+            objective.finish(model, data.x_train[drawn], data.y_train[drawn])
     except _DivergedError as error:
         model.load_state_dict(sound)
         raise TrainingError(
@@ -109,7 +118,21 @@ def train(
     finally:
         model.zero_grad()
         model.eval()
-    return History(**dict(recipe), loss=losses, tracked=figures, seed=seed)
+    return History(
+        **dict(recipe),
+        loss=losses,
+        tracked=figures,
+        balanced=emphasis is not None,
+        collapsed=_collapsed(model, data, recipe.epochs),
+        seed=seed,
+    )
+
+
+def _collapsed(model: nn.Module, data: Dataset, epochs: int) -> bool | None:
+    if (local := local_view(model)) is None:
+        return None
+    found = find_collapse(local, data, epochs)
+    return found is not None and not found.unfinished
 
 
 def _check_trainable(model: nn.Module, data: Dataset) -> Tensor:
