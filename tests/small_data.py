@@ -14,6 +14,14 @@ def blobs(shape=(5,), n_classes=3, n_rows=96, bounds=None, **names):
     return bq.Dataset.from_arrays(x[:n_rows], y[:n_rows], x[n_rows:], y[n_rows:], bounds=bounds, **names)
 
 
+def with_a_rare_class():
+    """Return two overlapping clouds, of which class 1 holds one row in 25."""
+    y = (torch.arange(1500) % 25 == 0).long()
+    x = torch.randn(len(y), 3, generator=torch.Generator().manual_seed(0))
+    x[:, 1] += 2 * y
+    return bq.Dataset.from_arrays(x[:500], y[:500], x[500:], y[500:])
+
+
 def accuracy(model, x, y):
     with torch.no_grad():
         return (model(x).argmax(1) == y).double().mean().item()
