@@ -106,7 +106,7 @@ def test_split_models_learn_a_rare_class_unless_told_not_to(options):
 
 def test_a_sealed_models_providers_cannot_tell_which_rows_are_rare():
     data, hosts = with_a_rare_class(), [Provider(), Provider(), Provider()]
-    labellings = data.y_train, data.y_train.roll(1), torch.arange(len(data.y_train)) % 2
+    labellings = torch.arange(len(data.y_train)) % 2, data.y_train.roll(1), data.y_train
     for host, labels in zip(hosts, labellings, strict=True):
         pair = bq.train_split(replace(data, y_train=labels), n_qubits=3, n_layers=2, backends=host)
     assert hosts[0].received == hosts[1].received == hosts[2].received != []

@@ -12,7 +12,7 @@ def row_weights(labels: Tensor) -> Tensor | None:
     _, classes, counts = labels.unique(return_inverse=True, return_counts=True)
     if counts.max() <= max(_NEARLY_BALANCED * int(counts.min()), _ENOUGH_ROWS):
         return None
-    weights = 1 / counts.clamp(min=_ENOUGH_ROWS).double()[classes]
+    weights: Tensor = 1 / counts.clamp(min=_ENOUGH_ROWS).double()[classes]
     return weights / weights.mean()
 
 
