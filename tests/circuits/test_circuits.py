@@ -52,11 +52,11 @@ def test_strongly_entangling_layers_are_pennylanes(n_qubits):
     torch.testing.assert_close(bq.Simulator().states(circuit, angles)[0], qml.matrix(template)[:, 0])
 
 
-def test_every_angle_drives_one_factor_of_unit_span():
+def test_every_angle_appears_in_one_factor_of_unit_span():
     for gate in GATES.values():
-        driven = [factor for factor in gate.factors if factor.angle is not None]
-        assert sorted(factor.angle for factor in driven) == list(range(gate.n_angles))
-        assert all(factor.span == 1 for factor in driven)
+        with_angles = [factor for factor in gate.factors if factor.angle is not None]
+        assert sorted(factor.angle for factor in with_angles) == list(range(gate.n_angles))
+        assert all(factor.span == 1 for factor in with_angles)
 
 
 def test_then_renumbers_the_later_slots():

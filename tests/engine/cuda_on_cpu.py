@@ -48,10 +48,10 @@ class Warp:
 
     def shfl_sync(self, mask, value, source):
         thread = threading.current_thread()
-        thread.turn = not getattr(thread, "turn", False)
-        Warp.slots[thread.turn][self.threadIdx.x] = value
+        thread.buffer = not getattr(thread, "buffer", False)
+        Warp.slots[thread.buffer][self.threadIdx.x] = value
         Warp.barrier.wait()
-        return Warp.slots[thread.turn][int(source)]
+        return Warp.slots[thread.buffer][int(source)]
 
     def shfl_xor_sync(self, mask, value, bits):
         return self.shfl_sync(mask, value, self.threadIdx.x ^ int(bits))
@@ -62,7 +62,7 @@ if __name__ == "__main__":
     for name in "syncthreads", "shfl_sync", "shfl_xor_sync":
         setattr(FakeCUDAModule, name, getattr(Warp, name))
     numba_cuda.gpus = [contextlib.nullcontext()]
-    cuda._borrow, cuda._stream = lambda matrix: matrix.detach().numpy(), lambda device: 0
+    cuda._as_cuda_array, cuda._stream = lambda matrix: matrix.detach().numpy(), lambda device: 0
     check(random_circuit(1, 1, repeats=1), torch.float32, 1e-4)
     check(random_circuit(3, 3, repeats=1), torch.float64, 1e-10)
     check(strongly_entangling(9, 1), torch.float64, 1e-10, n_rows=1)

@@ -96,8 +96,8 @@ def test_two_stalls_close_together_keep_short_runs_on_one_thread_for_a_while(mon
     clock = SimpleNamespace(monotonic=lambda: 100.0)
     monkeypatch.setattr(workers, "time", clock)
     stalls, short, long = workers._Stalls(), 1, 2
-    for effort, seconds in (long, 0.1), (short, 1e-4), (short, 4e-3):
-        stalls.note(effort, seconds)
+    for cost, seconds in (long, 0.1), (short, 1e-4), (short, 4e-3):
+        stalls.note(cost, seconds)
     assert not stalls.advises_one_thread(short)
     stalls.note(short, 4e-3)
     assert (stalls.advises_one_thread(short), stalls.advises_one_thread(long)) == (True, False)

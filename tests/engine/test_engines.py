@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import bulwarq as bq
 from bulwarq.circuits import ANSATZES, GATES, Circuit, Operation, Slot, ansatz, op, z_on_each
-from bulwarq.engine import dealing, fast, staging
+from bulwarq.engine import dispatch, fast, stages
 from bulwarq.engine.reduction import reduce_circuit
 from tests.pennylane_reference import pennylane_result
 from tests.random_circuits import (
@@ -55,8 +55,8 @@ def test_every_layout_matches_the_portable_engine(seed, monkeypatch):
     n_qubits, n_rows = int(rng.integers(9, 12) if seed % 4 else rng.integers(1, 9)), rng.choice([1, 3, 21])
     monkeypatch.setattr(fast, "_DEEP_KEPT_BYTES", 0)
     monkeypatch.setattr(fast, "_KEPT_BYTES", rng.choice([0, 2**30]))
-    monkeypatch.setattr(staging, "BLOCK_BITS", int(rng.integers(5, 9)))
-    monkeypatch.setattr(dealing, "LARGE_BITS", rng.choice([9, 20]))
+    monkeypatch.setattr(stages, "BLOCK_BITS", int(rng.integers(5, 9)))
+    monkeypatch.setattr(dispatch, "LARGE_BITS", rng.choice([9, 20]))
     dtype, tolerance = [(torch.float64, 1e-11), (torch.float32, 1e-4)][rng.integers(2)]
     circuit, observables = random_circuit(n_qubits, 100 + seed, 2), random_observables(n_qubits, seed, 7)
     angles, state = random_angles(circuit, n_rows, seed, dtype), random_state(n_rows, n_qubits)
@@ -115,7 +115,7 @@ def test_layered_circuits_match_the_portable_engine(name, n_qubits):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float64, 1e-13)])
-def test_half_turns_where_a_factored_cosine_vanishes(dtype, tolerance):
+def test_multiples_of_pi_where_a_factored_cosine_vanishes(dtype, tolerance):
     circuit = bq.circuits.strongly_entangling(6, 4)
     steps = torch.randint(-2, 3, (32, circuit.n_slots), generator=torch.Generator().manual_seed(0))
     steps[0] = 1

@@ -10,7 +10,7 @@ import numba
 import numpy as np
 import pytest
 
-from bulwarq.engine.compiling import entry_point
+from bulwarq.engine.compilation import entry_point
 
 DAMAGES = {
     "empty": lambda data: b"",

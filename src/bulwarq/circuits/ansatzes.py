@@ -111,10 +111,10 @@ def ansatz(name: Ansatz, n_qubits: int, n_layers: int) -> Circuit:
     return _with_own_slots(n_qubits, [(gate, place) for gate, place in gates if len(place) <= n_qubits])
 
 
-def _layers(n_qubits: int, n_layers: int, gates_a_layer: Callable[[], int]) -> range:
+def _layers(n_qubits: int, n_layers: int, gates_per_layer: Callable[[], int]) -> range:
     if n_layers < 1:
         raise InputError(f"A circuit has at least one layer, not {n_layers}.")
-    if n_qubits > MAX_QUBITS or n_layers * gates_a_layer() > MAX_GATES:
+    if n_qubits > MAX_QUBITS or n_layers * gates_per_layer() > MAX_GATES:
         raise LimitError(
             f"{n_layers} layers on {n_qubits} qubits are past the limit of {MAX_QUBITS} qubits and "
             f"{MAX_GATES:,} gates. Use fewer."

@@ -63,7 +63,7 @@ def op(gate: str, qubits: int | Iterable[int], *angles: float | Slot) -> Operati
 
 
 class PlacedFactor(NamedTuple):
-    """A factor of some gate, on that gate's qubits, with the constant or slot that drives it."""
+    """A factor of some gate, on that gate's qubits, with the constant or slot that gives its angle."""
 
     factor: Factor
     qubits: tuple[int, ...]

@@ -1,8 +1,8 @@
 """The gate table. Every engine, converter and proof derives what it needs from it.
 
 A gate is a product of factors exp(-i * rate * angle * G), in time order. A generator G is a tensor
-product with one letter a qubit: the Paulis I, X, Y and Z, or the projectors "1" (on |1>) and "-" (on
-|->). So "1X" generates a controlled RX, and a half turn of "1-" is CNOT. Matrices equal PennyLane's,
+product with one letter per qubit: the Paulis I, X, Y and Z, or the projectors "1" (on |1>) and "-" (on
+|->). So "1X" generates a controlled RX, and "1-" with the phase pi is CNOT. Matrices equal PennyLane's,
 global phase included.
 """
 
@@ -53,7 +53,7 @@ class Factor:
 
 @dataclass(frozen=True)
 class Gate:
-    """A row of the table. Each angle drives exactly one factor."""
+    """A row of the table. Each angle appears in exactly one factor."""
 
     name: str
     factors: tuple[Factor, ...]

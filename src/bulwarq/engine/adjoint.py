@@ -21,7 +21,7 @@ Pair = tuple[Tensor, Tensor | None]
 
 @dataclass(frozen=True)
 class Runner:
-    """An engine that runs plans. Its kernels take and give real matrices with a row a sample.
+    """An engine that runs plans. Its kernels take and give real matrices with one row per sample.
 
     A start is real or interleaved. The CPU kernel normalises it, but leaves that step out of its gradient.
     forward(plan, angles, start, keep) gives the output, and what `reverse` may reuse if `keep` is set.
@@ -65,8 +65,8 @@ class _Adjoint(torch.autograd.Function):
         plan, (angles, start, kept) = ctx.plan, ctx.saved_tensors
         circuit, observables = plan.task.circuit, plan.task.observables
         if needs_plain_torch(cotangent):
-            twin = partial(_portable, circuit, observables)
-            return None, None, *plain_gradients(twin, (angles, start), cotangent)
+            reference = partial(_portable, circuit, observables)
+            return None, None, *plain_gradients(reference, (angles, start), cotangent)
         if not observables:
             cotangent = _real(torch.empty_like(cotangent).index_copy_(1, _addresses(plan, angles), cotangent))
         by_angles, by_start = ctx.runner.reverse(
@@ -99,13 +99,13 @@ def needs_plain_torch(cotangent: Tensor) -> bool:
 
 
 def plain_gradients(
-    twin: Callable[..., Tensor], inputs: Sequence[Tensor | None], cotangent: Tensor
+    reference: Callable[..., Tensor], inputs: Sequence[Tensor | None], cotangent: Tensor
 ) -> list[Tensor | None]:
-    """Return a kernel's gradients by way of its `twin` in plain torch."""
+    """Return a kernel's gradients by way of its `reference` in plain torch."""
     with torch.enable_grad():
         # Views stop the gradient at these inputs, even where one was computed from another.
         views = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
-        output = twin(*views)
+        output = reference(*views)
     options = {"create_graph": torch.is_grad_enabled(), "retain_graph": True, "allow_unused": True}
     return [
         torch.autograd.grad(output, tensor, cotangent, **options)[0]

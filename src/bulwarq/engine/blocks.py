@@ -3,9 +3,9 @@
 from typing import Any, NamedTuple
 
 from bulwarq.engine import sweeps
-from bulwarq.engine.compiling import inlined
+from bulwarq.engine.compilation import inlined
 from bulwarq.engine.lanes import lane_count, lowest_bit, odd_parity, pointer
-from bulwarq.engine.plan import PHASE, READ, TRANSPOSE, TURN, Tables
+from bulwarq.engine.plan import PHASE, READ, ROTATE, TRANSPOSE, Tables
 from bulwarq.engine.sweeps import Half
 from bulwarq.engine.transfers import clear
 
@@ -17,7 +17,7 @@ class Tile(NamedTuple):
     adjoint: Any
     trig: Any
     results: Any
-    angles: Any  # with a sample a lane: a row for each column of `Job.angles`
+    angles: Any  # with one sample per lane: a row for each column of `Batch.angles`
     cotangents: Any  # likewise
     sums: Any  # likewise
     halves: Any  # the tables and sums of a diagonal sweep
@@ -37,19 +37,19 @@ def run_block(tables: Tables, stage: Any, tile: Tile, origin: int, reverse: bool
     for step in range(stage.end - stage.begin):
         sweep = tables.sweeps[stage.end - 1 - step if reverse else stage.begin + step]
         masks = pointer(tables.masks, sweep.masks)
-        if sweep.kind == TURN:
+        if sweep.kind == ROTATE:
             if not is_idle(tables, tables.terms[sweep.first], origin):
-                _turn(tile, sweep, origin, masks, reverse)
+                _rotate(tile, sweep, origin, masks, reverse)
         elif sweep.kind == TRANSPOSE:
-            sweeps.trade_lanes(tile.state, sweep, origin, masks)
+            sweeps.transpose_lanes(tile.state, sweep, origin, masks)
             if reverse:
-                sweeps.trade_lanes(tile.adjoint, sweep, origin, masks)
+                sweeps.transpose_lanes(tile.adjoint, sweep, origin, masks)
         elif sweep.kind == PHASE or reverse or reading:
             _diagonal(pointer(tables.codes, 0), tile, sweep, origin, masks, reverse)
 
 
 @inlined
-def _turn(tile: Tile, sweep: Any, origin: int, masks: Any, reverse: bool) -> None:
+def _rotate(tile: Tile, sweep: Any, origin: int, masks: Any, reverse: bool) -> None:
     """A tuple's length is known to the compiler, so each number of edges gets code of its own."""
     if sweep.height == 1:
         _along((2 * masks[0],), tile, sweep, origin, masks, reverse)
@@ -63,9 +63,9 @@ def _turn(tile: Tile, sweep: Any, origin: int, masks: Any, reverse: bool) -> Non
 def _along(edges: Any, tile: Tile, sweep: Any, origin: int, masks: Any, reverse: bool) -> None:
     basis = pointer(masks, len(edges))
     if reverse:
-        sweeps.unturn(tile.state, tile.adjoint, tile.trig, tile.results, sweep, origin, edges, basis)
+        sweeps.reverse_rotate(tile.state, tile.adjoint, tile.trig, tile.results, sweep, origin, edges, basis)
     else:
-        sweeps.turn(tile.state, tile.trig, sweep, origin, edges, basis)
+        sweeps.rotate(tile.state, tile.trig, sweep, origin, edges, basis)
 
 
 @inlined
@@ -95,13 +95,13 @@ def _diagonal(codes: Any, tile: Tile, sweep: Any, origin: int, masks: Any, rever
     elif reverse:
         sweeps.fill_weights(inner, tile.results)
         sweeps.fill_weights(outer, tile.results)
-        sweeps.unread(tile.state, tile.adjoint, sweep, inner, outer)
+        sweeps.reverse_read(tile.state, tile.adjoint, sweep, inner, outer)
         return
     clear(inner.sums, 0, size)
     if sweep.kind == READ:
         sweeps.read(tile.state, sweep, inner, outer)
     else:
-        sweeps.unphase(tile.state, tile.adjoint, inner, outer)
+        sweeps.reverse_phase(tile.state, tile.adjoint, inner, outer)
     sweeps.signed_sums(inner, tile.results)
     sweeps.signed_sums(outer, tile.results)
 

@@ -79,10 +79,10 @@ def _launch(plan: Plan, reverse: bool, angles: Tensor, *matrices: Tensor | None)
         launch = cuda_kernel.build(itemsize, reverse)[
             -(-len(angles) >> shift), WARP, _stream(angles.device), shared
         ]
-        launch(*_tables(plan, angles.device), n_bits, shift, *map(_borrow, tensors))
+        launch(*_tables(plan, angles.device), n_bits, shift, *map(_as_cuda_array, tensors))
 
 
-def _borrow(matrix: Tensor) -> Any:
+def _as_cuda_array(matrix: Tensor) -> Any:
     return cuda.as_cuda_array(matrix.detach(), sync=False)
 
 

@@ -1,4 +1,4 @@
-"""The CUDA kernel: a warp a block, its states in shared memory, a whole plan in one launch.
+"""The CUDA kernel. Each block is one warp with its states in shared memory, and one launch runs a plan.
 
 `cuda_plan.py` describes the tables. A thread holds eight amplitudes at a time in registers. Loops over them
 have constant bounds, so that they unroll, and indices are unsigned, so that Numba does not test their sign.
@@ -27,7 +27,7 @@ from bulwarq.engine.cuda_plan import (
     STEPS,
     WARP,
 )
-from bulwarq.engine.plan import MAX_TURNS, PHASE, TURN
+from bulwarq.engine.plan import MAX_FUSED, PHASE, ROTATE
 
 _ALL = 0xFFFFFFFF  # threads of the warp
 _device, _unsigned = cuda.jit(device=True), types.uint32
@@ -56,7 +56,7 @@ def build(itemsize: int, reverse: bool) -> Any:
 
     @_device
     def angle_of(term: int, terms: Any, factors: Any, angles: Any) -> Any:
-        """Whole turns are taken off in double precision, so that sums of angles keep their digits."""
+        """Multiples of 2 pi come off in double precision, so that sums of angles keep their digits."""
         column, angle = terms[term, 0], factors[term, 1]
         if column >= 0:
             angle += factors[term, 0] * angles[_unsigned(column)]
@@ -75,15 +75,17 @@ def build(itemsize: int, reverse: bool) -> Any:
                 cube[low], cube[low | 1 << axis] = cos * x - sin * y, sin * x + cos * y
 
     @_device
-    def turn(memory: Any, sweep: Any, terms: Any, factors: Any, shift: int, angles: Any, out: Any) -> None:
+    def y_rotations(
+        memory: Any, sweep: Any, terms: Any, factors: Any, shift: int, angles: Any, out: Any
+    ) -> None:
         member, count, n_corners = cuda.threadIdx.x >> shift, sweep[LAST] - sweep[FIRST], sweep[N_CORNERS]
         term = _unsigned(sweep[FIRST] + min(member, count - 1))
         angle = angle_of(term, terms, factors, angles)
         own_cos, own_sin = math.cos(angle), math.sin(-angle if reverse else angle)
-        cos, sin = cuda.local.array(MAX_TURNS, real), cuda.local.array(MAX_TURNS, real)
+        cos, sin = cuda.local.array(MAX_FUSED, real), cuda.local.array(MAX_FUSED, real)
         ket, bra = cuda.local.array(CORNERS, real), cuda.local.array(CORNERS, real)
-        sums, places = cuda.local.array(MAX_TURNS, real), cuda.local.array(CORNERS, _unsigned)
-        for axis in range(MAX_TURNS):
+        sums, places = cuda.local.array(MAX_FUSED, real), cuda.local.array(CORNERS, _unsigned)
+        for axis in range(MAX_FUSED):
             cos[axis], sin[axis] = from_member(own_cos, axis, shift), from_member(own_sin, axis, shift)
             sums[axis] = 0
         base = sweep[_unsigned(BASES + cuda.threadIdx.x)]
@@ -92,7 +94,7 @@ def build(itemsize: int, reverse: bool) -> Any:
                 base ^= sweep[_unsigned(STEPS - 1 + cuda.ffs(types.int32(step)))]
             for corner in range(CORNERS):
                 place = base
-                for axis in range(MAX_TURNS):
+                for axis in range(MAX_FUSED):
                     place ^= sweep[EDGES + axis] * (corner >> axis & 1)
                 places[corner] = place
             for part in REAL, IMAGINARY:
@@ -100,7 +102,7 @@ def build(itemsize: int, reverse: bool) -> Any:
                     ket[corner] = memory[_unsigned(places[corner] + part)] if corner < n_corners else real(0)
                     if reverse:
                         bra[corner] = memory[_unsigned(places[corner] + part + ADJOINT)]
-                for axis in range(MAX_TURNS):
+                for axis in range(MAX_FUSED):
                     if axis < count:
                         rotate(ket, axis, cos[axis], sin[axis])
                         if reverse:
@@ -115,7 +117,7 @@ def build(itemsize: int, reverse: bool) -> Any:
                             memory[_unsigned(places[corner] + part + ADJOINT)] = bra[corner]
         if reverse:
             own = real(0)
-            for axis in range(MAX_TURNS):
+            for axis in range(MAX_FUSED):
                 total = team_sum(sums[axis], shift)
                 own = total if member == axis else own
             if member < count:
@@ -143,7 +145,7 @@ def build(itemsize: int, reverse: bool) -> Any:
     @_device
     def corner_sign(sign: int, corner: int) -> Any:
         product = real(1)
-        for axis in range(MAX_TURNS):
+        for axis in range(MAX_FUSED):
             if corner >> axis & 1:
                 product *= real(-1) if sign & WARP << axis else real(1)
         return product
@@ -235,8 +237,8 @@ def build(itemsize: int, reverse: bool) -> Any:
         for step in range(len(sweeps)):
             cuda.syncthreads()
             sweep = sweeps[_unsigned(len(sweeps) - 1 - step if reverse else step)]
-            if sweep[KIND] == TURN:
-                turn(memory, sweep, terms, factors, shift, angles[sample], out)
+            if sweep[KIND] == ROTATE:
+                y_rotations(memory, sweep, terms, factors, shift, angles[sample], out)
                 continue
             numbers = angles[sample] if sweep[KIND] == PHASE else cotangents[sample]
             for index in range(thread, size, WARP * CORNERS):

@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bulwarq.engine.gf2 import Span, combine
-from bulwarq.engine.plan import MAX_TURNS, PHASE, TURN, Plan
+from bulwarq.engine.plan import MAX_FUSED, PHASE, ROTATE, Plan
 
-WARP, CORNERS = 32, 2**MAX_TURNS
+WARP, CORNERS = 32, 2**MAX_FUSED
 REAL, IMAGINARY, ADJOINT = 0, WARP, 2 * WARP  # what to add to a position
 # A sweep is one row of integers. From BASES on, each thread finds its first cube, or -1; the N_STEPS
 # vectors from STEPS on lead to its others. A readout's flip stands at EDGES.
 KIND, FIRST, LAST, ODD, N_CORNERS, N_STEPS, EDGES = range(7)
-STEPS, BASES = EDGES + MAX_TURNS, WARP
+STEPS, BASES = EDGES + MAX_FUSED, WARP
 
 
 class Tables(NamedTuple):
@@ -35,7 +35,7 @@ def position(index: int) -> int:
 
 
 def sample_bits(n_bits: int) -> int:
-    """Return the logarithm of the number of samples in a warp. A team has at least a thread for each turn."""
+    """Return log2 of the number of samples in a warp. A team has a thread for each fused rotation."""
     return min(max(8 - n_bits, 0), 3)
 
 
@@ -45,7 +45,7 @@ def shared_size(n_bits: int) -> int:
 
 
 def for_warps(plan: Plan) -> Tables:
-    """Rewrite a plan that has a sample a lane. Phases need no tables here, so neighbouring sweeps merge."""
+    """Rewrite a plan with one sample per lane. Phases need no tables here, so adjacent sweeps merge."""
     rows: list[NDArray[np.int32]] = []
     shift, terms = sample_bits(plan.task.n_bits), plan.tables.terms
     for sweep in plan.tables.sweeps:
@@ -55,7 +55,7 @@ def for_warps(plan: Plan) -> Tables:
         row = np.zeros(2 * WARP, np.int32)
         row[:N_CORNERS] = sweep["kind"], sweep["first"], sweep["last"], sweep["odd"]
         row[EDGES] = position(sweep["base"] << shift)
-        if sweep["kind"] == TURN:
+        if sweep["kind"] == ROTATE:
             _write_cubes(row, sweep, plan.tables.masks, shift)
         rows.append(row)
     return Tables(
@@ -72,7 +72,7 @@ def _write_cubes(row: NDArray[np.int32], sweep: Any, masks: NDArray[np.int64], s
     cubes = sorted(vectors[count:], key=lambda cube: not banks.add(cube % WARP))  # new banks first
     steps = cubes[team_bits:]
     edges = vectors[:count]
-    while steps and len(edges) < MAX_TURNS:  # a larger cube costs less than a further step
+    while steps and len(edges) < MAX_FUSED:  # a larger cube costs less than a further step
         edges.append(steps.pop())
     row[N_CORNERS], row[N_STEPS] = 1 << len(edges), len(steps)
     row[EDGES : EDGES + len(edges)], row[STEPS : STEPS + len(steps)] = edges, steps

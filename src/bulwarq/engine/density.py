@@ -44,8 +44,8 @@ class Channels(Protocol):
     def at_readout(self, qubit: int) -> Matrix: ...
 
 
-class _Step(NamedTuple):
-    """A product of links on the same qubits: a constant [d, d], or the harmonics [5, d, d] of a phase."""
+class _Chain(NamedTuple):
+    """Consecutive matrices on the same qubits. Each link is a constant, or the harmonics of a phase."""
 
     qubits: tuple[int, ...]
     links: list[tuple[int | None, Tensor]]
@@ -54,13 +54,13 @@ class _Step(NamedTuple):
 @dataclass(frozen=True)
 class _Plan:
     n_qubits: int
-    steps: list[_Step]
+    chains: list[_Chain]
     slots: list[int]  # phase k is rates[k] times slot slots[k]
     rates: Tensor
 
     @cached_property
     def sparse(self) -> Any:
-        links = ((qubits, *link) for qubits, chain in self.steps for link in chain)
+        links = ((qubits, *link) for qubits, chain in self.chains for link in chain)
         return _kernel().sparse(self.n_qubits, links)
 
 
@@ -77,7 +77,7 @@ def expectations(
     tracked = is_tracked(angles, start)
     compiled = angles.is_cpu and circuit.n_qubits <= _COMPILED_QUBITS and not any(map(is_transformed, inputs))
     compiled = compiled and (not tracked or _kernel().can_reverse(plan.sparse))
-    n_kept = tracked * (start is not None if compiled else len(plan.steps))  # states a row, for autograd
+    n_kept = tracked * (start is not None if compiled else len(plan.chains))  # states per row
     chunk = max(1, min(_CHUNK_VALUES // size, _GRAPH_VALUES // (size * n_kept or 1)))
     check_memory(circuit.n_qubits, chunk * (n_kept // 2 + 3) << circuit.n_qubits, angles)
     if compiled:
@@ -125,7 +125,7 @@ def _evolve(plan: _Plan, picks: list[int], phases: Tensor, start: Tensor) -> Ten
     harmonics = torch.stack(
         [torch.ones_like(cos), cos, sin, cos * cos - sin * sin, 2 * sin * cos], 1
     ).unbind()
-    for qubits, links in plan.steps:
+    for qubits, links in plan.chains:
         size = 4 ** len(qubits)
         matrices = [m if k is None else (m @ harmonics[k]).view(size, size, n_rows) for k, m in links]
         moved = [*qubits, *(qubit for qubit in order if qubit not in qubits)]
@@ -136,7 +136,7 @@ def _evolve(plan: _Plan, picks: list[int], phases: Tensor, start: Tensor) -> Ten
 
 
 def _multiply(matrix: Tensor, columns: Tensor) -> Tensor:
-    """Return matrix @ columns for columns [d, k, B] and a matrix [d, d], or one a row, [d, d, B]."""
+    """Return matrix @ columns for columns [d, k, B] and a matrix [d, d], or one per row, [d, d, B]."""
     if matrix.ndim == 2:
         return (matrix @ columns.flatten(1)).view(columns.shape)
     (weight, row), *rest = zip(matrix.unsqueeze(2).unbind(1), columns.unbind(), strict=True)
@@ -199,11 +199,11 @@ def _plan(circuit: Circuit, noise: Channels, dtype: torch.dtype, device: torch.d
         with plain_tensors():
             return torch.tensor(values, dtype=dtype, device=device)
 
-    steps = [
-        _Step(qubits, [(k, tensor(m if k is None else m.reshape(5, -1).T.copy())) for k, m in links])
+    converted = [
+        _Chain(qubits, [(k, tensor(m if k is None else m.reshape(5, -1).T.copy())) for k, m in links])
         for qubits, links in chains
     ]
-    return _Plan(circuit.n_qubits, steps, slots, tensor(rates))
+    return _Plan(circuit.n_qubits, converted, slots, tensor(rates))
 
 
 @cache

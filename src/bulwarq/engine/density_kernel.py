@@ -1,4 +1,4 @@
-"""Noisy simulation on the CPU: sparse transfer matrices, and a sample a SIMD lane.
+"""Noisy simulation on the CPU, with sparse transfer matrices and one sample per SIMD lane.
 
 A channel cannot be undone, so the reverse run first goes forward again and keeps the state at each link.
 """
@@ -10,13 +10,13 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from bulwarq.engine.compiling import CHECKSUM, compiled, entry_point, inlined
-from bulwarq.engine.lanes import VECTOR_BYTES, lane_count, load, pointer, splat, store, take_ticket
+from bulwarq.engine.compilation import CHECKSUM, compiled, entry_point, inlined
+from bulwarq.engine.lanes import VECTOR_BYTES, fetch_and_increment, lane_count, load, pointer, splat, store
 from bulwarq.engine.openmp import on_threads
 from bulwarq.engine.sweeps import cos_and_sin
 from bulwarq.engine.transfers import clear, lanes_to_samples, samples_to_lanes
 from bulwarq.engine.workers import count_threads, launch
-from bulwarq.engine.workspace import as_matrix, borrow, tiles_for
+from bulwarq.engine.workspace import as_matrix, scratch_memory, tiles_for
 
 _TAPE_BYTES = 2**29  # for all threads together
 _SPARE_ROWS = VECTOR_BYTES  # for the cosine and sine, and for transposing at the end of each part
@@ -75,13 +75,13 @@ def _run(plan: Sparse, picks: list[int], *tensors: Tensor) -> None:
     matrices = tuple(map(as_matrix, tensors))
     phases, _, cotangents, _, _ = matrices
     n_tiles, tape = tiles_for(len(phases), phases.itemsize), _tape_rows(plan, reverse=len(cotangents) > 0)
-    effort = n_tiles * len(plan.links) * plan.size * (3 if len(cotangents) else 1)
-    n_threads = count_threads(min(n_tiles, _TAPE_BYTES // (tape * VECTOR_BYTES)), effort, kind=effort)
+    cost = n_tiles * len(plan.links) * plan.size * (3 if len(cotangents) else 1)
+    n_threads = count_threads(min(n_tiles, _TAPE_BYTES // (tape * VECTOR_BYTES)), cost, kind=cost)
     size = (tape + phases.shape[1] + len(picks) + _SPARE_ROWS) * VECTOR_BYTES
-    memory = borrow(n_threads * size, phases.dtype)[: n_threads * size // phases.itemsize].reshape(
+    memory = scratch_memory(n_threads * size, phases.dtype)[: n_threads * size // phases.itemsize].reshape(
         n_threads, -1
     )
-    launch(_evolve, (plan, np.array(picks), matrices, memory, np.zeros(2, np.int64)), n_threads, effort)
+    launch(_evolve, (plan, np.array(picks), matrices, memory, np.zeros(2, np.int64)), n_threads, cost)
 
 
 def _build(checksum: int) -> Any:
@@ -90,7 +90,7 @@ def _build(checksum: int) -> Any:
         plan: Sparse, picks: Any, matrices: Any, memory: Any, counters: Any, n_threads: int, parallel: int
     ) -> None:
         _ = checksum
-        on_threads(parallel, n_threads, _work, (plan, picks, matrices, memory, counters))
+        on_threads(parallel, n_threads, _run_thread, (plan, picks, matrices, memory, counters))
 
     return evolve
 
@@ -99,16 +99,16 @@ _evolve = _build(CHECKSUM)
 
 
 @compiled
-def _work(plan: Sparse, picks: Any, matrices: Any, memory: Any, counters: Any) -> None:
+def _run_thread(plan: Sparse, picks: Any, matrices: Any, memory: Any, counters: Any) -> None:
     phases, start, cotangents, out, by_start = matrices
-    trig = pointer(memory[take_ticket(pointer(counters, 1))], 0)
+    trig = pointer(memory[fetch_and_increment(pointer(counters, 1))], 0)
     width, n_links, backward = lane_count(trig), len(plan.links), len(cotangents) > 0
-    angles = pointer(trig, 2 * width)  # in reverse, each gives way to its gradient
+    angles = pointer(trig, 2 * width)  # in reverse, each is overwritten by its gradient
     picked = pointer(angles, (phases.shape[1] + width) * width)
     tape, step = pointer(picked, (len(picks) + width) * width), plan.size * width
-    cycle = -1 if backward else 1  # a mask: going forward only, two states take turns
+    cycle = -1 if backward else 1  # a mask: going forward only, two states alternate
     while True:
-        first = take_ticket(pointer(counters, 0)) * width
+        first = fetch_and_increment(pointer(counters, 0)) * width
         if first >= len(phases):
             return
         samples_to_lanes(phases, first, angles, 1)

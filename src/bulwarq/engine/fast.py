@@ -8,18 +8,19 @@ import torch
 from torch import Tensor
 
 from bulwarq.engine.adjoint import Pair, Runner
-from bulwarq.engine.dealing import LARGE_BITS, count_tiles, run
-from bulwarq.engine.kernel import Job
+from bulwarq.engine.dispatch import LARGE_BITS, count_tiles, run
+from bulwarq.engine.kernel import Batch
 from bulwarq.engine.lanes import VECTOR_BYTES
 from bulwarq.engine.plan import Plan
 from bulwarq.engine.workspace import as_matrix
 from bulwarq.tensors import unit_rows
 
-# What spreading a sample over the lanes costs, against a full tile with a sample a lane. Smaller states
-# cannot be spread, and larger ones always are.
+# What spreading a sample over the lanes costs, against a full tile with one sample per lane. Smaller
+# states cannot be spread, and larger ones always are.
 _SPREAD_COST = {9: 2.0, 10: 1.5, 11: 1.35, 12: 1.25}
-_KEPT_BYTES = 2**24  # final states larger than this and than the angles are computed again, not kept,
-_DEEP, _DEEP_KEPT_BYTES = 48, 2**28  # or larger than this, if they take so many sweeps
+# The reverse run computes the final states again if they are larger than both this and the angles.
+_KEPT_BYTES = 2**24
+_DEEP, _DEEP_KEPT_BYTES = 48, 2**28  # a circuit with more sweeps than `_DEEP` has the higher limit
 
 
 def _lane_bits(n_bits: int, angles: Tensor) -> int:
@@ -33,9 +34,9 @@ def _lane_bits(n_bits: int, angles: Tensor) -> int:
 
 
 def _room_to_keep(plan: Plan, angles: Any) -> Any:
-    """Return a row a tile for the states that a reverse run starts from, or none if they are not worth it."""
+    """Return one row per tile for the states that a reverse run starts from, or none if too large."""
     n_vectors = 2 << plan.tables.row_bits
-    n_tiles, deep = count_tiles(plan, len(angles), angles.itemsize), plan.effort > _DEEP * n_vectors
+    n_tiles, deep = count_tiles(plan, len(angles), angles.itemsize), plan.cost > _DEEP * n_vectors
     limit = _DEEP_KEPT_BYTES if deep and plan.task.n_bits < LARGE_BITS else _KEPT_BYTES
     if len(angles) > 1 and n_tiles * n_vectors * VECTOR_BYTES >= max(limit, angles.nbytes):
         return _nothing(angles.dtype)
@@ -51,7 +52,7 @@ def _forward(plan: Plan, angles: Tensor, start: Tensor | None, keep: bool) -> Pa
         values = _new_sums(plan, (n_rows, tables.n_observables), dtype)
     else:
         states = np.empty((n_rows, 2 << plan.task.n_bits), dtype)
-    _run(plan, Job(matrix, nothing if start is None else as_matrix(start), kept, nothing, values, states))
+    _run(plan, Batch(matrix, nothing if start is None else as_matrix(start), kept, nothing, values, states))
     output = values if tables.n_observables else states
     return torch.from_numpy(output), torch.from_numpy(kept) if len(kept) else None
 
@@ -65,15 +66,15 @@ def _reverse(
     gradients = _new_sums(plan, matrix.shape, matrix.dtype)
     by_start = np.empty_like(source) if for_start else nothing
     finals = nothing if kept is None else kept.numpy()
-    _run(plan, Job(matrix, source, finals, as_matrix(cotangent), gradients, by_start))
+    _run(plan, Batch(matrix, source, finals, as_matrix(cotangent), gradients, by_start))
     return torch.from_numpy(gradients), torch.from_numpy(by_start) if for_start else None
 
 
-def _run(plan: Plan, job: Job) -> None:
-    if len(job.angles) and not run(plan, job):
-        # The careful way either copes with the start or names its fault.
-        job.sums.fill(0)
-        run(plan, job._replace(start=unit_rows(torch.from_numpy(job.start)).numpy()))
+def _run(plan: Plan, batch: Batch) -> None:
+    if len(batch.angles) and not run(plan, batch):
+        # `unit_rows` either normalises such a start or says what is wrong with it.
+        batch.sums.fill(0)
+        run(plan, batch._replace(start=unit_rows(torch.from_numpy(batch.start)).numpy()))
 
 
 def _new_sums(plan: Plan, shape: tuple[int, ...], dtype: Any) -> Any:

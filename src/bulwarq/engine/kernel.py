@@ -1,31 +1,40 @@
 """The compiled kernel: it interprets a plan, tile by tile, so a new circuit never costs a compilation.
 
-A tile is what one state's rows hold: a sample a lane, or one sample spread over the lanes. It goes through
-numbered steps: NORM and ENTER take in the start, then each stage runs forward, then one step gives out the
-result or seeds the adjoint, then each stage runs in reverse, and a last step gives out the start's gradient.
+A tile is what one state's rows hold: one sample per lane, or one sample spread over the lanes. It goes
+through numbered steps. NORM and LOAD read the start, and then each stage runs forward. The midpoint writes
+the result or seeds the adjoint. Then each stage runs in reverse, and a last step writes the start's gradient.
 
-Threads take tickets for items. An item is a whole tile, or, for a state so large that the threads share
-it, one part of one step.
+Threads claim items from atomic counters. An item is a whole tile, or, for a state so large that the threads
+share it, one part of one step.
 """
 
 from typing import Any, NamedTuple
 
 from bulwarq.engine import transfers
 from bulwarq.engine.blocks import Tile, is_idle, run_block
-from bulwarq.engine.compiling import CHECKSUM, compiled, entry_point, inlined
-from bulwarq.engine.lanes import lane_count, load, odd_parity, pointer, splat, sqrt, store, take_ticket
+from bulwarq.engine.compilation import CHECKSUM, compiled, entry_point, inlined
+from bulwarq.engine.lanes import (
+    fetch_and_increment,
+    lane_count,
+    load,
+    odd_parity,
+    pointer,
+    splat,
+    sqrt,
+    store,
+)
 from bulwarq.engine.openmp import on_threads
 from bulwarq.engine.plan import Tables
 from bulwarq.engine.shuffles import signs, total
 from bulwarq.engine.sweeps import cos_and_sin
 
-NORM, ENTER, FIRST_STAGE = range(3)
-TICKET, DONE, ADDRESSES = 8, 16, 17  # in a thread's row of `places`, after its offsets
-SEAT, BAD_NORM = range(2)  # in the last row
+NORM, LOAD, FIRST_STAGE = range(3)
+NEXT_CHUNK, DONE, ADDRESSES = 8, 16, 17  # in a thread's row of `places`, after its offsets
+NEXT_THREAD, BAD_NORM = range(2)  # in the last row
 _NORMS = 1e-20, 1e20  # squared norms that surely neither vanished nor overflowed
 
 
-class Job(NamedTuple):
+class Batch(NamedTuple):
     """Inputs and outputs, as C-ordered real matrices. One that is not needed has no rows.
 
     Amplitudes are real, or have real and imaginary parts interleaved.
@@ -33,33 +42,35 @@ class Job(NamedTuple):
 
     angles: Any
     start: Any  # or else |0>
-    kept: Any  # a row a tile, as a forward run leaves it and a reverse run picks it up
-    cotangents: Any  # of the values or the final states; a job that has them runs in reverse
-    sums: Any  # the values, or in reverse the angles' gradients; a row a part where there are parts
+    kept: Any  # one row per tile, as a forward run leaves it and a reverse run picks it up
+    cotangents: Any  # of the values or the final states; a batch that has them runs in reverse
+    sums: Any  # the values, or in reverse the angles' gradients; one row per part, if there are parts
     states: Any  # the final states, or in reverse the start's gradient
 
 
-class Share(NamedTuple):
-    """Which steps a call runs, and how it deals them out."""
+class Work(NamedTuple):
+    """Which steps a call runs, and how it divides them among the threads."""
 
     first: int
     last: int
     n_parts: int  # of a tile; if several, the threads share a state
     n_items: int
-    chunk: int  # items a ticket
+    chunk: int  # items that a thread claims at once
 
 
 def _build(checksum: int) -> Any:
     @entry_point
     def run_steps(
-        tables: Any, job: Any, share: Any, memory: Any, places: Any, n_threads: int, parallel: int
+        tables: Any, batch: Any, work: Any, memory: Any, places: Any, n_threads: int, parallel: int
     ) -> None:
-        """Run every item. The first three arguments are plain tuples, whose types Numba finds faster.
+        """Run every item. The first three arguments are plain tuples, owner types Numba finds faster.
 
         Row t of `places` has thread t's offsets into `memory`, its counters, and its own integers.
         """
         _ = checksum
-        on_threads(parallel, n_threads, _work, (Tables(*tables), Job(*job), Share(*share), memory, places))
+        on_threads(
+            parallel, n_threads, _run_thread, (Tables(*tables), Batch(*batch), Work(*work), memory, places)
+        )
 
     return run_steps
 
@@ -68,10 +79,10 @@ run_steps = _build(CHECKSUM)
 
 
 @compiled
-def _work(tables: Tables, job: Job, share: Share, memory: Any, places: Any) -> None:
+def _run_thread(tables: Tables, batch: Batch, work: Work, memory: Any, places: Any) -> None:
     counters = pointer(places[-1], 0)
-    seat = take_ticket(pointer(counters, SEAT))
-    own, n_seats = pointer(places[seat], 0), len(places) - 1
+    thread = fetch_and_increment(pointer(counters, NEXT_THREAD))
+    own, n_threads = pointer(places[thread], 0), len(places) - 1
     tile = Tile(
         pointer(memory, own[0]),
         pointer(memory, own[1]),
@@ -83,64 +94,64 @@ def _work(tables: Tables, job: Job, share: Share, memory: Any, places: Any) -> N
         pointer(memory, own[7]),
         pointer(own, ADDRESSES),
     )
-    # A thread starts with the same items in every call, which its cache may still hold, then helps out.
-    for turn in range(n_seats):
-        whose = (seat + turn) % n_seats
-        begin, end = _part_of(share.n_items, whose, n_seats)
+    # A thread starts with the same items in every call, which its cache may still hold, then takes others'.
+    for offset in range(n_threads):
+        owner = (thread + offset) % n_threads
+        begin, end = _part_of(work.n_items, owner, n_threads)
         while True:
-            first = begin + take_ticket(pointer(places[whose], TICKET)) * share.chunk
+            first = begin + fetch_and_increment(pointer(places[owner], NEXT_CHUNK)) * work.chunk
             if first >= end:
                 break
-            for item in range(first, min(first + share.chunk, end)):
+            for item in range(first, min(first + work.chunk, end)):
                 own[DONE] += 1
-                if not _run_item(tables, job, share, tile, item):
+                if not _run_item(tables, batch, work, tile, item):
                     counters[BAD_NORM] = 1
 
 
 @inlined
-def _run_item(tables: Tables, job: Job, share: Share, tile: Tile, item: int) -> bool:
+def _run_item(tables: Tables, batch: Batch, work: Work, tile: Tile, item: int) -> bool:
     """Run the steps, and say whether the start could be normalised."""
-    width, reverse, by_sample = lane_count(tile.state), len(job.cotangents) > 0, not tables.lane_bits
-    index, part = (item, 0) if share.n_parts == 1 else (0, item)
-    sample, turn_around = index * width if by_sample else index, FIRST_STAGE + len(tables.stages)
-    first, last = _part_of(1 << tables.row_bits, part, share.n_parts)
+    width, reverse, by_sample = lane_count(tile.state), len(batch.cotangents) > 0, not tables.lane_bits
+    index, part = (item, 0) if work.n_parts == 1 else (0, item)
+    sample, midpoint = index * width if by_sample else index, FIRST_STAGE + len(tables.stages)
+    first, last = _part_of(1 << tables.row_bits, part, work.n_parts)
     if by_sample:
-        transfers.samples_to_lanes(job.angles, sample, tile.angles, 1)
-        transfers.clear(tile.sums, 0, job.sums.shape[1])
+        transfers.samples_to_lanes(batch.angles, sample, tile.angles, 1)
+        transfers.clear(tile.sums, 0, batch.sums.shape[1])
         if reverse and tables.n_observables:
-            transfers.samples_to_lanes(job.cotangents, sample, tile.cotangents, 1)
+            transfers.samples_to_lanes(batch.cotangents, sample, tile.cotangents, 1)
     prepared = -1, 0
-    for step in range(share.first, share.last):
+    for step in range(work.first, work.last):
         if step == NORM:
-            if len(job.start) and not by_sample:
-                each = 1 if _is_real(tables, job.start) else 2
-                norm = transfers.squares(pointer(job.start[sample], 0), each * first, each * last)
-                store(_norms(tile, share), part, norm)
-        elif step == ENTER:
-            if not _enter(tables, job, share, tile, sample, first, last):
+            if len(batch.start) and not by_sample:
+                each = 1 if _is_real(tables, batch.start) else 2
+                norm = transfers.squares(pointer(batch.start[sample], 0), each * first, each * last)
+                store(_norms(tile, work), part, norm)
+        elif step == LOAD:
+            if not _load_start(tables, batch, work, tile, sample, first, last):
                 return False
-        elif step == turn_around:
-            _turn_around(tables, job, tile, index, sample, first, last)
-        elif step == 2 * turn_around - 1:
-            _give(tables, job.states, sample, tile.adjoint, first, last)
+        elif step == midpoint:
+            _run_midpoint(tables, batch, tile, index, sample, first, last)
+        elif step == 2 * midpoint - 1:
+            _write_state(tables, batch.states, sample, tile.adjoint, first, last)
         else:
-            back, number = step > turn_around, min(step, 2 * turn_around - step) - FIRST_STAGE
+            back, number = step > midpoint, min(step, 2 * midpoint - step) - FIRST_STAGE
             stage = tables.stages[number]
-            for block in range(*_part_of(1 << stage.width, part, share.n_parts)):
+            for block in range(*_part_of(1 << stage.width, part, work.n_parts)):
                 origin = 0
                 for bit in range(stage.width):
                     origin ^= tables.masks[stage.masks + bit] * (block >> bit & 1)
                 if prepared != (number, block):
-                    _load_angles(tables, job, stage, tile, sample, origin)
+                    _load_angles(tables, batch, stage, tile, sample, origin)
                     prepared = number, block
                 if back:
-                    _load_cotangents(tables, job, stage, tile, sample, origin)
+                    _load_cotangents(tables, batch, stage, tile, sample, origin)
                 run_block(tables, stage, tile, origin, back, not reverse)
                 if back == reverse:
                     terms = (stage.first, stage.middle) if back else (stage.middle, stage.last)
-                    _add_results(tables, job, terms, tile, item, origin)
-    if by_sample and len(job.sums):
-        transfers.lanes_to_samples(job.sums, sample, tile.sums, 1)
+                    _add_results(tables, batch, terms, tile, item, origin)
+    if by_sample and len(batch.sums):
+        transfers.lanes_to_samples(batch.sums, sample, tile.sums, 1)
     return True
 
 
@@ -150,30 +161,32 @@ def _part_of(count: int, part: int, n_parts: int) -> tuple[int, int]:
 
 
 @inlined
-def _norms(tile: Tile, share: Share) -> Any:
+def _norms(tile: Tile, work: Work) -> Any:
     """Return the rows, just before the state, where its parts leave their squared norms."""
-    return pointer(tile.state, -share.n_parts * lane_count(tile.state))
+    return pointer(tile.state, -work.n_parts * lane_count(tile.state))
 
 
 @inlined
-def _enter(tables: Tables, job: Job, share: Share, tile: Tile, sample: int, first: int, last: int) -> bool:
+def _load_start(
+    tables: Tables, batch: Batch, work: Work, tile: Tile, sample: int, first: int, last: int
+) -> bool:
     state, width = tile.state, lane_count(tile.state)
-    if not len(job.start):
+    if not len(batch.start):
         transfers.clear(state, 2 * first, 2 * last)
         for lane in range(0 if first else width >> tables.lane_bits):
             state[lane] = 1
         return True
     if tables.lane_bits:
         norm = 0.0
-        for part in range(share.n_parts):
-            norm += total(load(_norms(tile, share), part))
-        _take(tables, job.start, sample, state, first, last, norm**-0.5)
+        for part in range(work.n_parts):
+            norm += total(load(_norms(tile, work), part))
+        _read_state(tables, batch.start, sample, state, first, last, norm**-0.5)
         return _NORMS[0] < norm < _NORMS[1]
-    _take(tables, job.start, sample, state, first, last, 1.0)
-    norms = _norms(tile, share)
+    _read_state(tables, batch.start, sample, state, first, last, 1.0)
+    norms = _norms(tile, work)
     store(norms, 0, transfers.squares(state, 0, 2 * last))
     for lane in range(width):
-        if sample + lane >= len(job.start):
+        if sample + lane >= len(batch.start):
             norms[lane] = 1
         elif not _NORMS[0] < norms[lane] < _NORMS[1]:
             return False
@@ -184,21 +197,21 @@ def _enter(tables: Tables, job: Job, share: Share, tile: Tile, sample: int, firs
 
 
 @inlined
-def _turn_around(
-    tables: Tables, job: Job, tile: Tile, index: int, sample: int, first: int, last: int
+def _run_midpoint(
+    tables: Tables, batch: Batch, tile: Tile, index: int, sample: int, first: int, last: int
 ) -> None:
-    kept = pointer(job.kept, index * job.kept.shape[1])
-    if not len(job.cotangents):
-        if len(job.kept):
+    kept = pointer(batch.kept, index * batch.kept.shape[1])
+    if not len(batch.cotangents):
+        if len(batch.kept):
             transfers.copy(tile.state, kept, 2 * first, 2 * last)
-        _give(tables, job.states, sample, tile.state, first, last)
+        _write_state(tables, batch.states, sample, tile.state, first, last)
         return
-    if len(job.kept):
+    if len(batch.kept):
         transfers.copy(kept, tile.state, 2 * first, 2 * last)
     if tables.n_observables:
         transfers.clear(tile.adjoint, 2 * first, 2 * last)
     else:
-        _take(tables, job.cotangents, sample, tile.adjoint, first, last, 1.0)
+        _read_state(tables, batch.cotangents, sample, tile.adjoint, first, last, 1.0)
 
 
 @inlined
@@ -207,7 +220,9 @@ def _is_real(tables: Tables, matrix: Any) -> bool:
 
 
 @inlined
-def _take(tables: Tables, matrix: Any, sample: int, state: Any, first: int, last: int, scale: float) -> None:
+def _read_state(
+    tables: Tables, matrix: Any, sample: int, state: Any, first: int, last: int, scale: float
+) -> None:
     real = _is_real(tables, matrix)
     if tables.lane_bits:
         transfers.spread(pointer(matrix[sample], 0), real, state, first, last, scale)
@@ -218,7 +233,7 @@ def _take(tables: Tables, matrix: Any, sample: int, state: Any, first: int, last
 
 
 @inlined
-def _give(tables: Tables, matrix: Any, sample: int, state: Any, first: int, last: int) -> None:
+def _write_state(tables: Tables, matrix: Any, sample: int, state: Any, first: int, last: int) -> None:
     if not len(matrix):
         return
     if tables.lane_bits:
@@ -233,8 +248,8 @@ def _entry(tables: Tables, matrix: Any, rows: Any, sample: int, column: int) -> 
 
 
 @inlined
-def _as_felt(tables: Tables, term: Any, rows: Any, origin: int, value: Any) -> Any:
-    """Where a sample is spread out, origin and lane keep a term, negate it or switch it off."""
+def _signed(tables: Tables, term: Any, rows: Any, origin: int, value: Any) -> Any:
+    """Apply a term's sign and control, which depend on origin and lane where a sample is spread out."""
     if not tables.lane_bits:
         return value
     origin <<= tables.lane_bits
@@ -244,33 +259,33 @@ def _as_felt(tables: Tables, term: Any, rows: Any, origin: int, value: Any) -> A
 
 
 @inlined
-def _load_angles(tables: Tables, job: Job, stage: Any, tile: Tile, sample: int, origin: int) -> None:
+def _load_angles(tables: Tables, batch: Batch, stage: Any, tile: Tile, sample: int, origin: int) -> None:
     for index in range(stage.first, stage.middle):
         term = tables.terms[index]
         angle = splat(tile.trig, term.offset)
         if term.column >= 0:
-            angle = angle + term.rate * _entry(tables, job.angles, tile.angles, sample, term.column)
-        cos_and_sin(tile.trig, index, _as_felt(tables, term, tile.trig, origin, angle))
+            angle = angle + term.rate * _entry(tables, batch.angles, tile.angles, sample, term.column)
+        cos_and_sin(tile.trig, index, _signed(tables, term, tile.trig, origin, angle))
 
 
 @inlined
-def _load_cotangents(tables: Tables, job: Job, stage: Any, tile: Tile, sample: int, origin: int) -> None:
+def _load_cotangents(tables: Tables, batch: Batch, stage: Any, tile: Tile, sample: int, origin: int) -> None:
     for index in range(stage.middle, stage.last):
         term = tables.terms[index]
-        weight = 2 * term.rate * _entry(tables, job.cotangents, tile.cotangents, sample, term.column)
-        store(tile.results, index, _as_felt(tables, term, tile.results, origin, weight))
+        weight = 2 * term.rate * _entry(tables, batch.cotangents, tile.cotangents, sample, term.column)
+        store(tile.results, index, _signed(tables, term, tile.results, origin, weight))
 
 
 @inlined
 def _add_results(
-    tables: Tables, job: Job, terms: tuple[int, int], tile: Tile, item: int, origin: int
+    tables: Tables, batch: Batch, terms: tuple[int, int], tile: Tile, item: int, origin: int
 ) -> None:
     for index in range(*terms):
         term = tables.terms[index]
         if term.column < 0 or is_idle(tables, term, origin):
             continue
-        result = term.rate * _as_felt(tables, term, tile.results, origin, load(tile.results, index))
+        result = term.rate * _signed(tables, term, tile.results, origin, load(tile.results, index))
         if tables.lane_bits:
-            job.sums[item, term.column] += total(result)
+            batch.sums[item, term.column] += total(result)
         else:
             store(tile.sums, term.column, load(tile.sums, term.column) + result)

@@ -13,8 +13,9 @@ from typing import Any
 
 from llvmlite import binding, ir
 from numba import config, types
-from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
+
+from bulwarq.engine.numba_internals import array_data, cast, declare_function, pack_array, unpack_tuple
 
 _FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
 VECTOR_BYTES = 64 if "+avx512f" in _FEATURES else 32
@@ -53,25 +54,25 @@ def call_llvm(builder: Any, name: str, result: Any, args: Sequence[Any]) -> Any:
     vector = result if isinstance(result, ir.VectorType) else args[0].type
     name = f"llvm.{name}.v{vector.count}{vector.element.intrinsic_name}" + ".p0" * name.startswith("masked")
     kind = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+    return builder.call(declare_function(builder.module, kind, name), args)
 
 
 def _vectors(context: Any, builder: Any, kind: Any, value: Any, like: Lanes) -> list[Any]:
     """Return `value` as `like.count` LLVM vectors, broadcasting if needed."""
     if isinstance(kind, Lanes):
-        return list(cgutils.unpack_tuple(builder, value, kind.count)) * (like.count // kind.count)
+        return list(unpack_tuple(builder, value, kind.count)) * (like.count // kind.count)
     return [
-        broadcast(builder, context.cast(builder, value, kind, like.dtype), like.vector.count)
+        broadcast(builder, cast(context, builder, value, kind, like.dtype), like.vector.count)
     ] * like.count
 
 
 def _lanewise(result: Lanes, kinds: Sequence[Any], compute: Callable[..., list[Any]]) -> Any:
-    """Return an intrinsic's signature and body, given a function of one list of vectors an argument."""
+    """Return an intrinsic's signature and body, given a function of one list of vectors per argument."""
     widest = max((kind for kind in kinds if isinstance(kind, Lanes)), key=lambda kind: kind.count)
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         bundles = [_vectors(context, builder, *pair, widest) for pair in zip(kinds, args, strict=True)]
-        return cgutils.pack_array(builder, compute(builder, *bundles))
+        return pack_array(builder, compute(builder, *bundles))
 
     return result(*kinds), emit
 
@@ -132,8 +133,8 @@ def dot(_: Any, left: Lanes, right: Lanes) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def quarter(_: Any, value: Lanes, axis: Any) -> Any:
-    """Turn (x, y) into (-y, x) along a constant axis of the bundle. On a complex number, multiply by i.
+def rotate_90(_: Any, value: Lanes, axis: Any) -> Any:
+    """Map (x, y) to (-y, x) along a constant axis of the bundle. On a complex number, multiply by i.
 
     An axis that the bundle lacks changes nothing, so that code behind a test of its size still compiles.
     """
@@ -157,7 +158,7 @@ def splat(_: Any, array: Any, number: Any) -> Any:
     result = Lanes(array.dtype)
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return cgutils.pack_array(builder, _vectors(context, builder, number, args[1], result))
+        return pack_array(builder, _vectors(context, builder, number, args[1], result))
 
     return result(array, number), emit
 
@@ -174,9 +175,7 @@ def pointer(_: Any, array: Any, offset: Any) -> Any:
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         whole = isinstance(array, types.Array)
-        return builder.gep(
-            context.make_array(array)(context, builder, args[0]).data if whole else args[0], [args[1]]
-        )
+        return builder.gep(array_data(context, builder, array, args[0]) if whole else args[0], [args[1]])
 
     return types.CPointer(array.dtype)(array, types.int64), emit
 
@@ -185,9 +184,7 @@ def _pointers(builder: Any, signature: Any, args: Any) -> list[Any]:
     array, rows = signature.args[:2]
     vectors = builder.bitcast(args[0], Lanes(array.dtype).vector.as_pointer())
     many = isinstance(rows, types.BaseTuple)
-    return [
-        builder.gep(vectors, [row]) for row in (cgutils.unpack_tuple(builder, args[1]) if many else [args[1]])
-    ]
+    return [builder.gep(vectors, [row]) for row in (unpack_tuple(builder, args[1]) if many else [args[1]])]
 
 
 @intrinsic
@@ -196,7 +193,7 @@ def load(_: Any, array: Any, rows: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         pointers = _pointers(builder, signature, args)
-        return cgutils.pack_array(builder, [builder.load(pointer, align=4) for pointer in pointers])
+        return pack_array(builder, [builder.load(pointer, align=4) for pointer in pointers])
 
     return Lanes(array.dtype, getattr(rows, "count", 1))(array, rows), emit
 
@@ -210,7 +207,6 @@ def store(_: Any, array: Any, rows: Any, value: Any) -> Any:
         vectors = _vectors(context, builder, value, args[2], Lanes(array.dtype, len(pointers)))
         for vector, pointer in zip(vectors, pointers, strict=True):
             builder.store(vector, pointer, align=4)
-        return context.get_dummy_value()
 
     return types.none(array, rows, value), emit
 
@@ -221,9 +217,9 @@ def corners(_: Any, base: Any, edges: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         rows = [args[0]]
-        for edge in cgutils.unpack_tuple(builder, args[1]):
+        for edge in unpack_tuple(builder, args[1]):
             rows += [builder.xor(row, edge) for row in rows]
-        return context.make_tuple(builder, signature.return_type, rows)
+        return pack_array(builder, rows)
 
     return types.UniTuple(types.int64, 2**edges.count)(types.int64, edges), emit
 
@@ -237,11 +233,11 @@ def odd_parity(_: Any, bits: Any) -> Any:
 @intrinsic
 def lowest_bit(_: Any, bits: Any) -> Any:
     """Return the place of the lowest set bit of a non-zero integer."""
-    return types.int64(types.int64), lambda _, b, __, args: b.cttz(args[0], cgutils.true_bit)
+    return types.int64(types.int64), lambda _, b, __, args: b.cttz(args[0], ir.IntType(1)(1))
 
 
 @intrinsic
-def take_ticket(_: Any, counter: Any) -> Any:
+def fetch_and_increment(_: Any, counter: Any) -> Any:
     """Add one atomically to the integer that `counter` points to, and return what it was."""
     return types.int64(counter), lambda _, b, __, args: b.atomic_rmw(
         "add", args[0], ir.IntType(64)(1), "monotonic"

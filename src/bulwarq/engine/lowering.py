@@ -1,8 +1,8 @@
 """Rewriting a circuit as two kinds of rotation, with its permutations folded into the addressing.
 
 X, CNOT and SWAP only relabel basis states, so they move no data: a `Frame` records where each logical
-qubit now lives. Every other gate becomes real rotations of pairs of amplitudes (turns) and diagonal
-phases. An address is an index into the stored amplitudes; masks are vectors over its bits.
+qubit now lives. Every other gate becomes Y rotations, which are real and mix pairs of amplitudes, and
+diagonal phases. An address is an index into the stored amplitudes; masks are vectors over its bits.
 """
 
 import itertools
@@ -29,11 +29,11 @@ class Angle(NamedTuple):
 
 
 class Rotation(NamedTuple):
-    """A turn, or a phase if `flip` is 0.
+    """A Y rotation, or a phase if `flip` is 0.
 
     A phase multiplies the amplitude at address i by exp(-i * angle), or by its conjugate where i has odd
-    parity under `sign`. A turn applies exp(-i * angle * Y) to the pair (i, i ^ flip), the member with
-    even parity first, wherever the parity under `control` is `wanted`.
+    parity under `sign`. A Y rotation applies exp(-i * angle * Y) to the pair (i, i ^ flip), the member
+    with even parity first, wherever the parity under `control` is `wanted`.
     """
 
     angle: Angle
@@ -72,13 +72,13 @@ class Frame:
         sign, weight = self._z_string(qubits)
         return Rotation(angle.times(weight), sign)
 
-    def turn(self, target: int, controls: Sequence[int], angle: Angle) -> Rotation:
+    def y_rotation(self, target: int, controls: Sequence[int], angle: Angle) -> Rotation:
         """Return exp(-i * angle * Y) on `target`, under at most one control."""
-        turn = self.phase([target], angle)._replace(flip=self.flips[target])
+        rotation = self.phase([target], angle)._replace(flip=self.flips[target])
         if not controls:
-            return turn
+            return rotation
         (control,) = controls
-        return turn._replace(control=self.signs[control], wanted=1 ^ self.inverted[control])
+        return rotation._replace(control=self.signs[control], wanted=1 ^ self.inverted[control])
 
     def readout(self, column: int, letters: str) -> Readout:
         """Return the Pauli string `letters` as it acts on the stored amplitudes."""
@@ -107,11 +107,11 @@ def lower(circuit: Circuit) -> tuple[list[Rotation], Frame]:
     """Return the circuit's rotations in time order, and the frame after the last of them."""
     frame = Frame(circuit.n_qubits)
     rotations: list[Rotation] = []
-    for factor, qubits, driver in _with_fewer_turns(circuit).factors():
-        if isinstance(driver, Slot):
-            angle = Angle(driver.index, factor.rate, 0.0)
+    for factor, qubits, source in _simplified(circuit).factors():
+        if isinstance(source, Slot):
+            angle = Angle(source.index, factor.rate, 0.0)
         else:
-            angle = Angle(NO_SLOT, 0.0, factor.rate * driver)
+            angle = Angle(NO_SLOT, 0.0, factor.rate * source)
         rotations += _lower_factor(dict(zip(qubits, factor.generator, strict=True)), angle, frame)
     return rotations, frame
 
@@ -126,8 +126,8 @@ def commute(a: Rotation, b: Rotation) -> bool:
     )
 
 
-def _with_fewer_turns(circuit: Circuit) -> Circuit:
-    """Use RX H = H RZ and H RZ H = RX, in time order, each of which saves a turn."""
+def _simplified(circuit: Circuit) -> Circuit:
+    """Use RX H = H RZ and H RZ H = RX, in time order, each of which saves a Y rotation."""
     written: list[list[Operation]] = []
     runs: dict[int, list[Operation]] = {}  # each qubit's latest gates that touch no other
     for operation in circuit.operations:
@@ -157,24 +157,24 @@ def _lower_factor(letters: dict[int, str], angle: Angle, frame: Frame) -> Iterat
         yield from _lower_factor(letters | {minus[0]: "I"}, angle.times(0.5), frame)
         yield from _lower_factor(letters | {minus[0]: "X"}, angle.times(-0.5), frame)
     elif xs or ys:
-        yield from _lower_turn(controls, xs, ys, angle, frame)
+        yield from _lower_y_rotation(controls, xs, ys, angle, frame)
     else:  # |1><1| = (I - Z) / 2
         for size in range(len(controls) + 1):
             for chosen in itertools.combinations(controls, size):
                 yield frame.phase([*chosen, *zs], angle.times((-1) ** size / 2 ** len(controls)))
 
 
-def _lower_turn(
+def _lower_y_rotation(
     controls: list[int], xs: list[int], ys: list[int], angle: Angle, frame: Frame
 ) -> Iterator[Rotation]:
     """Change basis until the generator is Y on one qubit and X on the rest, which CNOTs then clear."""
     target, *others = ys + xs
-    quarter = Angle(NO_SLOT, 0.0, pi / 4)
-    changes = [(q, quarter.times(-1)) for q in ys[1:]] if ys else [(target, quarter)]
+    basis_change = Angle(NO_SLOT, 0.0, pi / 4)
+    changes = [(q, basis_change.times(-1)) for q in ys[1:]] if ys else [(target, basis_change)]
     yield from [frame.phase([qubit], change) for qubit, change in changes]
     for qubit in others:
         frame.cnot(target, qubit)
-    yield frame.turn(target, controls, angle)
+    yield frame.y_rotation(target, controls, angle)
     for qubit in others:
         frame.cnot(target, qubit)
     yield from [frame.phase([qubit], change.times(-1)) for qubit, change in changes]

@@ -9,7 +9,7 @@ from bulwarq.errors import LimitError
 _SURELY_FITS = 2**26  # bytes; asking the system costs more than a small circuit does
 
 
-def is_plenty(size: int) -> bool:
+def can_spare(size: int) -> bool:
     """Say whether `size` bytes of main memory can be spent on speed alone."""
     return size <= _SURELY_FITS or 4 * size <= psutil.virtual_memory().available
 

@@ -1,11 +1,58 @@
-"""All that the engine uses of `numba.core`, which may change in any release of Numba."""
+"""Every use of Numba's private names, any of which a release of Numba may change.
+
+`tests/engine/test_numba_internals.py` fails under the name that has gone. The other modules keep to
+`numba.extending` and to llvmlite's public `ir` and `binding`.
+"""
 
 import pickle
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from numba.core import caching, serialize
+from numba.core import caching, cgutils, event, serialize
+
+pack_array, unpack_tuple = cgutils.pack_array, cgutils.unpack_tuple
+declare_function, on_stack = cgutils.get_or_insert_function, cgutils.alloca_once_value
+
+# No kernel allocates, so reference counting is off. Wrappers that nothing calls only slow the compiler.
+ENTRY_POINT_OPTIONS: Any = {"_nrt": False, "no_cfunc_wrapper": True}
+INNER_OPTIONS: Any = ENTRY_POINT_OPTIONS | {"no_cpython_wrapper": True}
+
+
+def cast(context: Any, builder: Any, value: Any, old_type: Any, new_type: Any) -> Any:
+    """Emit the conversion of an LLVM value from one Numba type to another."""
+    return context.cast(builder, value, old_type, new_type)
+
+
+def array_data(context: Any, builder: Any, array_type: Any, array: Any) -> Any:
+    """Emit a pointer to an array's first element."""
+    return context.make_array(array_type)(context, builder, array).data
+
+
+def call_emitter(typing: Any, function_type: Any, argument_types: Any) -> Callable[[Any, Any, Any], None]:
+    """Compile a jitted function, and return `emit(context, builder, values)`, which calls it."""
+    signature = function_type.get_call_type(typing, tuple(argument_types), {})
+    compiled = function_type.dispatcher.overloads[signature.args]
+
+    def emit(context: Any, builder: Any, values: Any) -> None:
+        context.call_internal_no_propagate(builder, compiled.fndesc, signature, values)
+        context.add_linking_libs([compiled.library])
+
+    return emit
+
+
+def before_compiling(notify: Callable[[Any], None]) -> None:
+    """Call `notify(dispatcher)` whenever Numba starts to compile a function."""
+
+    class Listener(event.Listener):  # type: ignore[misc]
+        def on_start(self, compilation: Any) -> None:
+            notify(compilation.data["dispatcher"])
+
+        def on_end(self, compilation: Any) -> None:
+            pass
+
+    event.register("numba:compile", Listener())
 
 
 class _CheckedFiles(caching.IndexDataCacheFile):  # type: ignore[misc]

@@ -1,7 +1,7 @@
 """Planning: a task as tables that the kernel interprets.
 
-A state is a column of rows, each one SIMD vector. With `lane_bits` 0 a lane is a sample, and the plan is
-one stage of one block. Otherwise one sample fills the lanes, as `staging.py` describes.
+A state is a column of rows, each one SIMD vector. With `lane_bits` 0 each lane holds a sample, and the
+plan is one stage of one block. Otherwise one sample fills the lanes, as `stages.py` describes.
 """
 
 from dataclasses import dataclass
@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from bulwarq.engine.gf2 import Span, in_order, parity, restrict, solve, units
 from bulwarq.engine.lowering import Readout, Rotation
 from bulwarq.engine.reduction import Group, Task
-from bulwarq.engine.staging import Layout, Stage, cut
+from bulwarq.engine.stages import Layout, Stage, cut_into_stages
 
-TURN, PHASE, READ, TRANSPOSE = range(4)
-MAX_TURNS = 3  # 2^3 corners of the state and of its adjoint fit in the vector registers
+ROTATE, PHASE, READ, TRANSPOSE = range(4)
+MAX_FUSED = 3  # rotations per sweep; 2^3 corners of the state and of its adjoint fit in the vector registers
 
 
 def _integers(*names: str) -> list[tuple[str, type]]:
@@ -28,9 +28,9 @@ def _integers(*names: str) -> list[tuple[str, type]]:
 # The `width` masks from `masks` on are a basis of its blocks' origins.
 STAGE = np.dtype(_integers("begin", "end", "first", "middle", "last", "masks", "width"))
 # One sweep over a block. It covers terms first..last. From `masks` on come, as rows:
-#   TURN, TRANSPOSE  `height` edges, then a basis of the `width`-dimensional space of cubes at `base`
-#   PHASE, READ      `width` vectors along which the terms before `middle` vary, then `height` vectors for
-#                    the others. READ pairs row i with i ^ `base`, times -i if `odd`.
+#   ROTATE, TRANSPOSE  `height` edges, then a basis of the `width`-dimensional space of cubes at `base`
+#   PHASE, READ        `width` vectors along which the terms before `middle` vary, then `height` vectors for
+#                      the others. READ pairs row i with i ^ `base`, times -i if `odd`.
 SWEEP = np.dtype(_integers("kind", "first", "middle", "last", "masks", "width", "height", "base", "odd"))
 # One rotation or readout. `column` is its slot or output. `sign`, `control` and `wanted` are tested against
 # the block's origin and the lane.
@@ -66,8 +66,8 @@ class Plan:
         return tuple(self.tables)
 
     @cached_property
-    def effort(self) -> int:
-        """Roughly, the rows that one tile's forward run sweeps."""
+    def cost(self) -> int:
+        """Roughly, the number of rows that one tile's forward run sweeps."""
         stages, sweeps = self.tables[:2]
         blocks = np.repeat(1 << stages["width"], stages["end"] - stages["begin"])
         swept = blocks * ((2 << sweeps["width"] + sweeps["height"]) + 64)
@@ -78,7 +78,7 @@ class Plan:
 def make_plan(task: Task, lane_bits: int) -> Plan:
     """Plan `task` with 2^`lane_bits` of a sample's amplitudes in a row."""
     writer, layout = _Writer(lane_bits), Layout(task.n_bits, lane_bits)
-    for stage in cut(task, lane_bits, layout):
+    for stage in cut_into_stages(task, lane_bits, layout):
         writer.write(stage)
     tables = Tables(
         np.array(writer.stages, STAGE),
@@ -114,8 +114,8 @@ class _Writer:
         middle = first
         for group in stage.groups:
             if group[0].flip and isinstance(group[0], Rotation):
-                for place in range(0, len(group), MAX_TURNS):
-                    self._turns(group[place : place + MAX_TURNS])
+                for place in range(0, len(group), MAX_FUSED):
+                    self._rotations(group[place : place + MAX_FUSED])
             else:
                 self._diagonal(group)
             middle = len(self.terms) if isinstance(group[0], Rotation) else middle
@@ -143,18 +143,22 @@ class _Writer:
             (kind, first, first + n_wide, first + len(terms), *shape, base >> self.lane_bits, odd)
         )
         self.terms += terms
-        self.masks += [*high, *wide] if kind in (TURN, TRANSPOSE) else [*wide, *high]
+        self.masks += [*high, *wide] if kind in (ROTATE, TRANSPOSE) else [*wide, *high]
 
-    def _turns(self, turns: Group) -> None:
+    def _rotations(self, rotations: Group) -> None:
         """The control's parity is the sum of a part within the block, and one that origin and lane fix."""
-        flips, control, wanted = [turn.flip for turn in turns], turns[0].control, turns[0].wanted
+        flips, control, wanted = (
+            [rotation.flip for rotation in rotations],
+            rotations[0].control,
+            rotations[0].wanted,
+        )
         basis = self._reach(flips)
         varies = bool(restrict(control, basis))
-        duals, cubes = solve([control] * varies + [turn.sign for turn in turns], basis)
+        duals, cubes = solve([control] * varies + [rotation.sign for rotation in rotations], basis)
         for fixed in (0, 1) if restrict(control, self.beyond) else (0,):
             if varies or fixed == wanted:
-                terms = [_term(turn, 0, fixed) for turn in turns]
-                self._sweep(TURN, flips, cubes, terms, base=duals[0] * (wanted ^ fixed))
+                terms = [_term(rotation, 0, fixed) for rotation in rotations]
+                self._sweep(ROTATE, flips, cubes, terms, base=duals[0] * (wanted ^ fixed))
 
     def _diagonal(self, group: Group) -> None:
         kind = READ if isinstance(group[0], Readout) else PHASE

@@ -54,7 +54,7 @@ def gate_matrix(operation: Operation, angles: Tensor) -> Tensor:
 
 
 def apply(matrix: Tensor, state: Tensor, qubits: Sequence[int]) -> Tensor:
-    """Multiply `qubits` of each state [B, 2^n] by `matrix`, [d, d] or one a row."""
+    """Multiply `qubits` of each state [B, 2^n] by `matrix`, [d, d] or one per row."""
     rows, size = state.shape
     axes, front = [1 + qubit for qubit in qubits], list(range(1, 1 + len(qubits)))
     moved = state.reshape(rows, *[2] * (size.bit_length() - 1)).movedim(axes, front)

@@ -27,7 +27,7 @@ class Task:
 
 @lru_cache(maxsize=256)
 def reduce_circuit(circuit: Circuit, observables: tuple[str, ...], from_zero: bool) -> Task:
-    """Keep the observables' light cone and, from |0>, only the addresses that its turns can reach."""
+    """Keep the observables' light cone and, from |0>, only the addresses that its rotations can reach."""
     rotations, frame = lower(circuit)
     n_bits = circuit.n_qubits
     if not observables:

@@ -5,7 +5,7 @@ from math import pi, remainder
 
 from bulwarq.engine.lowering import NO_SLOT, Angle, Rotation, commute
 
-Layer = list[Rotation]  # all phases, or all turns under one control
+Layer = list[Rotation]  # all phases, or all Y rotations under one control
 
 _LOOK_BACK = 48  # layers; keeps planning linear in the number of gates
 _LOOK_AMONG = 256  # rotations of a layer, likewise
@@ -26,39 +26,39 @@ def _kind(rotation: Rotation) -> tuple[bool, int, int]:
 
 
 def _place(rotation: Rotation, layers: list[Layer]) -> None:
-    kind, home = _kind(rotation), None
+    kind, target = _kind(rotation), None
     place = len(layers)
     while place > max(0, len(layers) - _LOOK_BACK):
         layer = layers[place - 1]
-        if _absorb(rotation, layer):
+        if _merge(rotation, layer):
             if not layer:
                 del layers[place - 1]
             return
         if (rotation.flip or layer[0].flip) and not all(commute(rotation, other) for other in layer):
             break
         place -= 1
-        home = layer if _kind(layer[0]) == kind else home
-    if home:
-        home.append(rotation)
+        target = layer if _kind(layer[0]) == kind else target
+    if target:
+        target.append(rotation)
     else:
         # A phase layer that waits at the end collects more phases, and one sweep applies them all.
         layers.insert(place if rotation.flip or not place else len(layers), [rotation])
 
 
-def _absorb(rotation: Rotation, layer: Layer) -> bool:
-    """Add `rotation` to its twin in `layer`, if it has one and at most one slot drives the two."""
+def _merge(rotation: Rotation, layer: Layer) -> bool:
+    """Merge `rotation` with one about the same axis in `layer`, if the two use at most one slot."""
     if bool(rotation.flip) != bool(layer[0].flip):
         return False
     ours = rotation.angle
     for place in range(max(0, len(layer) - _LOOK_AMONG), len(layer)):
-        twin, theirs = layer[place], layer[place].angle
+        other, theirs = layer[place], layer[place].angle
         one_slot = ours.slot == theirs.slot or NO_SLOT in (ours.slot, theirs.slot)
-        if one_slot and twin[1:] == rotation[1:] and abs(ours.rate + theirs.rate) <= _LARGEST_RATE:
+        if one_slot and other[1:] == rotation[1:] and abs(ours.rate + theirs.rate) <= _LARGEST_RATE:
             offset = remainder(ours.offset + theirs.offset, 2 * pi)
             angle = Angle(max(ours.slot, theirs.slot), ours.rate + theirs.rate, offset)
             if angle.slot == NO_SLOT and abs(offset) < _NEGLIGIBLE:
                 del layer[place]
             else:
-                layer[place] = twin._replace(angle=angle)
+                layer[place] = other._replace(angle=angle)
             return True
     return False

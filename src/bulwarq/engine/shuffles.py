@@ -5,10 +5,10 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from bulwarq.engine.lanes import Lanes, broadcast, call_llvm
+from bulwarq.engine.numba_internals import pack_array, unpack_tuple
 
 _INDEX = ir.IntType(32)
 
@@ -26,7 +26,7 @@ def transpose(_: Any, array: Any, base: Any, edges: Any) -> Any:
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         rows = [args[1]]
-        for edge in cgutils.unpack_tuple(builder, args[2])[: len(bits)]:
+        for edge in unpack_tuple(builder, args[2])[: len(bits)]:
             rows += [builder.xor(row, edge) for row in rows]
         pointers = [builder.gep(builder.bitcast(args[0], vector.as_pointer()), [row]) for row in rows]
         cube = [builder.load(pointer, align=4) for pointer in pointers]
@@ -42,21 +42,20 @@ def transpose(_: Any, array: Any, base: Any, edges: Any) -> Any:
             ]
         for value, pointer in zip(cube, pointers, strict=True):
             builder.store(value, pointer, align=4)
-        return context.get_dummy_value()
 
     return types.none(array, types.int64, edges), emit
 
 
 @intrinsic(prefer_literal=True)
 def interleave(_: Any, pair: Lanes, inverse: Any) -> Any:
-    """Turn real and imaginary lanes into alternating numbers, or with a constant `inverse`, back."""
+    """Interleave real and imaginary lanes, or separate them again if the constant `inverse` is true."""
     width = pair.vector.count
     order = [place // 2 + place % 2 * width for place in range(2 * width)]
     order = [*map(order.index, range(2 * width))] if inverse.literal_value else order
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
-        left, right = cgutils.unpack_tuple(builder, args[0], 2)
-        return cgutils.pack_array(
+        left, right = unpack_tuple(builder, args[0], 2)
+        return pack_array(
             builder, [_pick(builder, left, right, half) for half in (order[:width], order[width:])]
         )
 
@@ -81,7 +80,7 @@ def load_part(_: Any, pointer: Any, count: Any) -> Any:
     def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
         vector = result.vector
         loaded = call_llvm(builder, "masked.load", vector, [*_part(builder, vector, *args), vector(None)])
-        return cgutils.pack_array(builder, [loaded])
+        return pack_array(builder, [loaded])
 
     return result(pointer, types.int64), emit
 
@@ -93,7 +92,6 @@ def store_part(_: Any, pointer: Any, count: Any, value: Lanes) -> Any:
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         vector = builder.extract_value(args[2], 0)
         call_llvm(builder, "masked.store", ir.VoidType(), [vector, *_part(builder, vector.type, *args[:2])])
-        return context.get_dummy_value()
 
     return types.none(pointer, types.int64, value), emit
 
@@ -108,7 +106,7 @@ def signs(_: Any, array: Any, mask: Any) -> Any:
         masked = builder.and_(*_numbered(builder, builder.trunc(args[1], _INDEX), vector.count))
         counts = call_llvm(builder, "ctpop", masked.type, [masked])
         odd = builder.trunc(counts, ir.VectorType(ir.IntType(1), vector.count))
-        return cgutils.pack_array(builder, [builder.select(odd, vector(-1.0), vector(1.0))])
+        return pack_array(builder, [builder.select(odd, vector(-1.0), vector(1.0))])
 
     return result(array, types.int64), emit
 

@@ -1,7 +1,7 @@
 """The arithmetic of the kernel: each kind of sweep over a block, and its adjoint.
 
 Amplitude i of a state has its real lanes in row 2i and its imaginary lanes in row 2i + 1. `trig` holds
-each term's cosine and sine in the same way, and `results` one row a term: a gradient or an expectation.
+each term's cosine and sine in the same way, and `results` one row per term: a gradient or an expectation.
 The adjoint is the gradient of the loss by the state, so a rotation exp(angle * J) has the gradient
 adjoint . J state, wherever in its sweep that is taken.
 """
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bulwarq.engine.compiling import compiled, inlined
+from bulwarq.engine.compilation import compiled, inlined
 from bulwarq.engine.lanes import (
     VECTOR_BYTES,
     copysign,
@@ -22,8 +22,8 @@ from bulwarq.engine.lanes import (
     lowest_bit,
     member,
     odd_parity,
-    quarter,
     rint,
+    rotate_90,
     splat,
     store,
 )
@@ -45,7 +45,7 @@ class Half(NamedTuple):
 
 
 @inlined
-def _single(rows: Any) -> bool:
+def _is_float32(rows: Any) -> bool:
     return 4 * lane_count(rows) == VECTOR_BYTES
 
 
@@ -58,20 +58,20 @@ def at(address: int) -> tuple[int, int]:
 @inlined
 def _product(left: Any, right: Any) -> Any:
     """Multiply two complex values."""
-    return member(left, 0) * right + member(left, 1) * quarter(right, 0)
+    return member(left, 0) * right + member(left, 1) * rotate_90(right, 0)
 
 
 @inlined
 def cos_and_sin(trig: Any, term: int, angle: Any) -> None:
     """Store the cosine and sine of a term's angle, which `circuits/angles.py` has kept small."""
-    pi_rest = math.pi - np.float32(math.pi) if _single(trig) else math.sin(math.pi)
-    half_turns = rint(angle * (1 / math.pi))
-    rest = angle - half_turns * math.pi - half_turns * pi_rest
-    square, top = rest * rest, 12 if _single(trig) else 20
+    pi_rest = math.pi - np.float32(math.pi) if _is_float32(trig) else math.sin(math.pi)
+    multiple = rint(angle * (1 / math.pi))
+    rest = angle - multiple * math.pi - multiple * pi_rest
+    square, top = rest * rest, 12 if _is_float32(trig) else 20
     cos, sin = splat(trig, _TAYLOR[top]), splat(trig, _TAYLOR[top + 1])
     for power in range(top - 2, -1, -2):
         cos, sin = cos * square + _TAYLOR[power], sin * square + _TAYLOR[power + 1]
-    odd = half_turns - 2 * rint(0.5 * half_turns)
+    odd = multiple - 2 * rint(0.5 * multiple)
     sign = 1 - 2 * odd * odd
     store(trig, 2 * term, sign * cos)
     store(trig, 2 * term + 1, sign * sin * rest)
@@ -80,13 +80,13 @@ def cos_and_sin(trig: Any, term: int, angle: Any) -> None:
 @inlined
 def _cos_and_tan(trig: Any, term: int, direction: float) -> Any:
     cos = load(trig, 2 * term)
-    cos = cos + copysign(1e-9 if _single(trig) else 1e-30, cos)
+    cos = cos + copysign(1e-9 if _is_float32(trig) else 1e-30, cos)
     return cos, direction * load(trig, 2 * term + 1) / cos
 
 
 @inlined
-def _turn_factors(trig: Any, first: int, count: int, direction: float) -> Any:
-    """Factor the cosine out of all turns but one, which halves their cost, and put it into that one."""
+def _rotation_factors(trig: Any, first: int, count: int, direction: float) -> Any:
+    """Factor the cosine out of all rotations but one, which halves their cost, and put it into that one."""
     scale = tan_1 = tan_2 = splat(trig, 1.0)
     if count > 1:
         scale, tan_1 = _cos_and_tan(trig, first + 1, direction)
@@ -97,44 +97,44 @@ def _turn_factors(trig: Any, first: int, count: int, direction: float) -> Any:
 
 
 @inlined
-def _turned(cube: Any, count: int, factors: Any) -> Any:
+def _rotated(cube: Any, count: int, factors: Any) -> Any:
     cos, sin, tan_1, tan_2 = factors
     if count > 2:
-        cube = cube + tan_2 * quarter(cube, 2)
+        cube = cube + tan_2 * rotate_90(cube, 2)
     if count > 1:
-        cube = cube + tan_1 * quarter(cube, 1)
-    return cos * cube + sin * quarter(cube, 0)
+        cube = cube + tan_1 * rotate_90(cube, 1)
+    return cos * cube + sin * rotate_90(cube, 0)
 
 
 @compiled
-def turn(state: Any, trig: Any, sweep: Any, origin: int, edges: Any, basis: Any) -> None:
-    """Apply the turns along `edges`. They are real, so real and imaginary rows go separately."""
-    factors = _turn_factors(trig, sweep.first, len(edges), 1.0)
+def rotate(state: Any, trig: Any, sweep: Any, origin: int, edges: Any, basis: Any) -> None:
+    """Apply the Y rotations along `edges`. They are real, so real and imaginary rows go separately."""
+    factors = _rotation_factors(trig, sweep.first, len(edges), 1.0)
     base = 2 * (sweep.base ^ origin)
     for step in range(1, (1 << sweep.width) + 1):
         for part in range(2):
             rows = corners(base + part, edges)
-            store(state, rows, _turned(load(state, rows), len(edges), factors))
+            store(state, rows, _rotated(load(state, rows), len(edges), factors))
         base ^= 2 * basis[lowest_bit(step)]  # a Gray code
 
 
 @compiled
-def unturn(
+def reverse_rotate(
     state: Any, adjoint: Any, trig: Any, results: Any, sweep: Any, origin: int, edges: Any, basis: Any
 ) -> None:
-    """Undo `turn` on the state and its adjoint, and record each turn's gradient."""
-    factors = _turn_factors(trig, sweep.first, len(edges), -1.0)
+    """Undo `rotate` on the state and its adjoint, and record each rotation's gradient."""
+    factors = _rotation_factors(trig, sweep.first, len(edges), -1.0)
     sum_0 = sum_1 = sum_2 = splat(trig, 0.0)  # the compiler drops those for which there is no edge
     base = 2 * (sweep.base ^ origin)
     for step in range(1, (1 << sweep.width) + 1):
         for part in range(2):
             rows = corners(base + part, edges)
             ket, bra = load(state, rows), load(adjoint, rows)
-            sum_0 = sum_0 + dot(bra, quarter(ket, 0))
-            sum_1 = sum_1 + dot(bra, quarter(ket, 1))
-            sum_2 = sum_2 + dot(bra, quarter(ket, 2))
-            store(state, rows, _turned(ket, len(edges), factors))
-            store(adjoint, rows, _turned(bra, len(edges), factors))
+            sum_0 = sum_0 + dot(bra, rotate_90(ket, 0))
+            sum_1 = sum_1 + dot(bra, rotate_90(ket, 1))
+            sum_2 = sum_2 + dot(bra, rotate_90(ket, 2))
+            store(state, rows, _rotated(ket, len(edges), factors))
+            store(adjoint, rows, _rotated(bra, len(edges), factors))
         base ^= 2 * basis[lowest_bit(step)]
     store(results, sweep.first, sum_0)
     if len(edges) > 1:
@@ -144,7 +144,7 @@ def unturn(
 
 
 @compiled
-def trade_lanes(state: Any, sweep: Any, origin: int, masks: Any) -> None:
+def transpose_lanes(state: Any, sweep: Any, origin: int, masks: Any) -> None:
     """Transpose each cube of rows, so that the lane bits and the sweep's edges change places."""
     base, edges = 2 * origin, (2 * masks[0], 2 * masks[1], 2 * masks[2], 2 * masks[3])
     for step in range(1, (1 << sweep.width) + 1):
@@ -169,14 +169,14 @@ def fill_phases(half: Half, trig: Any, direction: float) -> None:
         if code == filled:
             for entry in range(filled):
                 value = load(table, at(entry))
-                straight, across = cos * value, quarter(value, 0)
+                straight, across = cos * value, rotate_90(value, 0)
                 store(table, at(entry), straight - sin * across)
                 store(table, at(entry + filled), straight + sin * across)
             filled *= 2
         else:
             for entry in range(filled):
                 value = load(table, at(entry))
-                store(table, at(entry), cos * value - _sign(code & entry) * sin * quarter(value, 0))
+                store(table, at(entry), cos * value - _sign(code & entry) * sin * rotate_90(value, 0))
     for entry in range(filled, half.size):
         store(table, at(entry), load(table, at(entry - filled)))
 
@@ -212,7 +212,7 @@ def phase(state: Any, inner: Half, outer: Half) -> None:
 
 
 @compiled
-def unphase(state: Any, adjoint: Any, inner: Half, outer: Half) -> None:
+def reverse_phase(state: Any, adjoint: Any, inner: Half, outer: Half) -> None:
     """Apply `phase` to the state and its adjoint, and sum the gradients of a phase on each amplitude."""
     for high in range(outer.size):
         base, common, total = outer.addresses[high], load(outer.table, at(high)), splat(state, 0.0)
@@ -223,7 +223,7 @@ def unphase(state: Any, adjoint: Any, inner: Half, outer: Half) -> None:
                 load(adjoint, rows),
                 _product(common, load(inner.table, at(low))),
             )
-            gradient = dot(ket, quarter(bra, 0))
+            gradient = dot(ket, rotate_90(bra, 0))
             total = total + gradient
             store(inner.sums, low, load(inner.sums, low) + gradient)
             store(state, rows, _product(factor, ket))
@@ -234,7 +234,7 @@ def unphase(state: Any, adjoint: Any, inner: Half, outer: Half) -> None:
 @inlined
 def _partner(state: Any, address: int, sweep: Any) -> Any:
     value = load(state, at(address ^ sweep.base))
-    return -1.0 * quarter(value, 0) if sweep.odd else value
+    return -1.0 * rotate_90(value, 0) if sweep.odd else value
 
 
 @compiled
@@ -251,7 +251,7 @@ def read(state: Any, sweep: Any, inner: Half, outer: Half) -> None:
 
 
 @compiled
-def unread(state: Any, adjoint: Any, sweep: Any, inner: Half, outer: Half) -> None:
+def reverse_read(state: Any, adjoint: Any, sweep: Any, inner: Half, outer: Half) -> None:
     """Add the weighted sum of the sweep's observables, applied to the state, to the adjoint."""
     for high in range(outer.size):
         base, common = outer.addresses[high], load(outer.table, high)

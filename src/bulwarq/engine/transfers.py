@@ -1,11 +1,11 @@
-"""Moving numbers between the callers' matrices, which have a row a sample, and the kernel's rows of lanes."""
+"""Moving numbers between the callers' matrices, with one row per sample, and the kernel's rows of lanes."""
 
 from typing import Any
 
-from bulwarq.engine.compiling import compiled, inlined
+from bulwarq.engine.compilation import compiled, inlined
 from bulwarq.engine.lanes import lane_count, load, pointer, splat, store
 from bulwarq.engine.shuffles import interleave, load_part, store_part, transpose
-from bulwarq.engine.staging import scattered
+from bulwarq.engine.stages import scattered
 from bulwarq.engine.sweeps import at
 
 _stored = inlined(scattered)

@@ -15,7 +15,7 @@ import torch
 
 from bulwarq.engine.openmp import PARALLEL
 
-_WORTH_A_THREAD = 10_000  # rows swept
+_MIN_THREAD_COST = 10_000  # rows swept
 
 _IMPORTED_BY = os.getpid()
 
@@ -33,7 +33,7 @@ class _Stalls:
         self.last = self.alone_until = 0.0
 
     def note(self, kind: int, seconds: float, absent: bool = False) -> None:
-        """A run that a thread missed altogether says nothing of how quick its kind can be."""
+        """Record a run's duration. If a thread was `absent`, it does not show how quick its kind can be."""
         if len(self.quickest) > 4096:
             self.quickest.clear()
         if not absent:
@@ -51,19 +51,19 @@ class _Stalls:
 _stalls = _Stalls()
 
 
-def count_threads(n_items: int, effort: int, kind: int) -> int:
-    """Return how many threads pay off for `n_items` that sweep `effort` rows in all.
+def count_threads(n_items: int, cost: int, kind: int) -> int:
+    """Return how many threads pay off for `n_items` that sweep `cost` rows in all.
 
     Runs of one `kind` should take equally long, so that one which does not has stalled.
     """
-    n_threads = max(1, min(torch.get_num_threads(), n_items, effort // _WORTH_A_THREAD))
+    n_threads = max(1, min(torch.get_num_threads(), n_items, cost // _MIN_THREAD_COST))
     return 1 if n_threads > 1 and _stalls.advises_one_thread(kind) else n_threads
 
 
 def launch(
     kernel: Callable[..., None], arguments: tuple[Any, ...], n_threads: int, kind: int, done: Any = ()
 ) -> None:
-    """Call `kernel(*arguments, n_threads, parallel)` so that its threads, which take tickets, all run.
+    """Call `kernel(*arguments, n_threads, parallel)` on `n_threads` threads.
 
     If the kernel counts each thread's items, `done` is where.
     """

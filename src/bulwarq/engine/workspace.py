@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from bulwarq.engine.kernel import ADDRESSES, TICKET
+from bulwarq.engine.kernel import ADDRESSES, NEXT_CHUNK
 from bulwarq.engine.lanes import VECTOR_BYTES
 from bulwarq.engine.plan import PHASE, READ, Plan
 
@@ -24,11 +24,11 @@ def as_matrix(tensor: Tensor) -> Any:
 
 
 def tiles_for(n_rows: int, itemsize: int) -> int:
-    """Return the number of tiles that hold `n_rows` samples, one a lane."""
+    """Return the number of tiles that hold `n_rows` samples, one per lane."""
     return -(-n_rows * itemsize // VECTOR_BYTES)
 
 
-def borrow(size: int, dtype: Any) -> Any:
+def scratch_memory(size: int, dtype: Any) -> Any:
     """Return at least `size` aligned bytes, until this thread next asks. Fresh pages are slow to touch."""
     memory: Any = getattr(_local, "memory", ())
     if len(memory) < size:
@@ -54,7 +54,7 @@ def lay_out(plan: Plan, itemsize: int, n_threads: int, n_parts: int) -> tuple[in
     if n_parts > 1:
         sizes[1:, :3] = 0
     places = np.zeros((n_threads + 1, ADDRESSES + 2 * half + 8), np.int64)
-    places[:-1, :TICKET] = sizes.cumsum().reshape(sizes.shape)[:, :-1] * width
+    places[:-1, :NEXT_CHUNK] = sizes.cumsum().reshape(sizes.shape)[:, :-1] * width
     if n_parts > 1:
         places[:-1, :2] = places[0, :2]
     return int(sizes.sum()) * VECTOR_BYTES, places

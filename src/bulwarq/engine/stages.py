@@ -1,7 +1,7 @@
 """Spreading one state over the SIMD lanes, and cutting its simulation into stages that stay in cache.
 
-The low bits of an address then pick a lane, and the others a row. A turn pairs two rows, so its flip must
-leave the lane alone. A stage opens with a transposition that trades the lane bits for row bits on which
+The low bits of an address then pick a lane, and the others a row. A Y rotation pairs two rows, so its flip
+must leave the lane alone. A stage opens with a transposition that swaps the lane bits with row bits on which
 none of its flips act. Its flips span few dimensions, so it falls into blocks of rows that never mix.
 """
 
@@ -20,7 +20,7 @@ class Stage(NamedTuple):
     """Groups that run block by block, in the addresses that hold after the stage's transposition."""
 
     groups: list[Group]
-    edges: list[int]  # what the transposition trades for the lane bits; empty if there is none
+    edges: list[int]  # what the transposition swaps with the lane bits; empty if there is none
     reached: list[int]  # with the edges, a basis of a block's rows that can hold amplitude at the start
     outside: list[int]  # a basis of the blocks' origins
 
@@ -61,7 +61,7 @@ class Layout:
             self.masks = [mask ^ test * parity(mask & move) for mask in self.masks]
 
 
-def cut(task: Task, lane_bits: int, layout: Layout) -> Iterator[Stage]:
+def cut_into_stages(task: Task, lane_bits: int, layout: Layout) -> Iterator[Stage]:
     """Yield the stages in time order, and leave `layout` as they leave the state."""
     lanes, rows = units(lane_bits), units(task.n_bits)[lane_bits:]
     reached = [] if task.from_zero else rows
