@@ -29,7 +29,7 @@ def iris():
 
 @pytest.fixture
 def transpiled(monkeypatch):
-    """Every circuit that the transpiler returns."""
+    """Every circuit that the transpiler rerotations."""
     circuits, real = [], qiskit_service.transpile
 
     def spy(*arguments, **options):
@@ -47,8 +47,8 @@ def accuracy(model, data):
 @pytest.mark.filterwarnings("ignore:.*has no QubitProperties")
 def test_outputs_follow_logical_qubits_through_routing(transpiled):
     line = GenericBackendV2(5, coupling_map=[[q, q + 1] for q in range(4)], noise_info=False)
-    turns = [op("RY", qubit, Slot(qubit)) for qubit in range(4)]
-    circuit = Circuit(4, [*turns, *(op("CNOT", pair) for pair in [(0, 3), (1, 2), (3, 1), (2, 0)])])
+    rotations = [op("RY", qubit, Slot(qubit)) for qubit in range(4)]
+    circuit = Circuit(4, [*rotations, *(op("CNOT", pair) for pair in [(0, 3), (1, 2), (3, 1), (2, 0)])])
     request = circuit, [[0.2, 0.9, 2.8, 0.5]], z_on_each(4)
     found = Qiskit(line, shots=4000, layout=[4, 0, 3, 1]).expectations(*request)
     assert transpiled[0].layout.final_index_layout() != [4, 0, 3, 1]

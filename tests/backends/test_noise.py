@@ -178,7 +178,8 @@ def test_calibrated_noise_has_the_machines_gate_errors():
     [
         (lambda: bq.Noise(depolarizing=1.5, readout=[0.1, "x"]), "depolarizing.* is 1.5.*readout.1 is 'x'"),
         (lambda: bq.Noise(phase_damping=float("nan")), "phase_damping"),
-        (lambda: bq.Simulator(shots=0), "shots is 0"),
+        (lambda: bq.Noise(readout_1_as_0=[2], two_qubit_depolarizing=-1), r"as_0.0 is 2.*depolarizing is -1"),
+        (lambda: bq.Simulator(shots=0, seed=-1, engine="gpu"), "shots is 0.*seed is -1.*'fast', 'portable'"),
         (lambda: bq.Simulator(engine="cuda").expectations(Circuit(1, []), [[]], ["Z"]), "CUDA"),
         (lambda: bq.Simulator(noise=0.1), "must be a Noise"),
         (lambda: bq.Simulator(gradient="adjoint"), "no gradient method"),

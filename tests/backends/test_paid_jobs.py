@@ -62,7 +62,7 @@ def test_a_remote_machine_needs_a_budget(cloud, monkeypatch):
     monkeypatch.setattr("qiskit_ibm_runtime.QiskitRuntimeService", lambda: account)
     with pytest.raises(InputError, match="budget="):
         Qiskit(cloud.machine())
-    with pytest.raises(InputError, match="--budget"):
+    with pytest.raises(InputError, match="budget="):
         bq.backends.by_name("ibm_brisbane")
     assert bq.backends.by_name("ibm_brisbane", budget=1).provider == "ibm"
 
@@ -288,14 +288,14 @@ def test_training_stopped_at_any_request_to_ibm_resumes(tmp_path):
     expected = descend(client(cloud, gradient="spsa"), 2)
     n_jobs = len(cloud.received)
     for last in range(len(requests)):
-        cloud.received, turns, options = (
+        cloud.received, counter, options = (
             [],
             itertools.count(),
             {"gradient": "spsa", "journal": tmp_path / str(last)},
         )
 
-        def on_call(name, last=last, turns=turns):
-            if next(turns) == last:
+        def on_call(name, last=last, counter=counter):
+            if next(counter) == last:
                 raise Killed
 
         cloud.on_call = on_call
@@ -336,8 +336,7 @@ def test_a_process_killed_at_any_line_that_touches_the_disk_or_provider_resumes(
         sys.settrace(trace)
 
     traced = [
-        f.__code__
-        for f in (Journal.claimed.__wrapped__, Journal._submit, Journal._collect, DiskProvider.send)
+        f.__code__ for f in (Journal.claimed.__wrapped__, Journal.submit, Journal._collect, DiskProvider.send)
     ]
     expected = run(tmp_path / "whole")
     for last in itertools.count():

@@ -18,7 +18,7 @@ from bulwarq.errors import InputError
 from bulwarq.tensors import ArrayLike, as_tensor, check_finite, unit_rows
 from bulwarq.torch_internals import in_func_transform
 
-Shots = Annotated[int, Field(gt=0, le=10**12)]
+Shots = Annotated[int | None, Field(gt=0, le=10**12)]  # None gives exact values
 
 
 class Backend(Protocol):

@@ -8,7 +8,7 @@ from typing import Any
 from bulwarq.errors import BackendError, InputError
 
 _DEAD = 0.5  # an error rate from which a gate or a reading is no better than a coin
-_PULSES = 2  # a general one-qubit gate is two SX pulses between virtual Z turns
+_PULSES = 2  # a general one-qubit gate is two SX pulses between virtual Z rotations
 
 
 def check_layout(layout: Sequence[int], target: Any, name: str) -> None:
@@ -38,8 +38,8 @@ def noise_rates(backend: Any, qubits: Sequence[int] | None) -> dict[str, Any]:
     if not hasattr(target, "operation_names"):
         raise InputError(f"Noise is read from a BackendV2, such as FakeBrisbane(), not {backend!r:.60}.")
     pulses, edges = _working(target, 1, ["sx"]), _working(target, 2, target.operation_names)
-    readings, lives = _working(target, 1, ["measure"]), target.qubit_properties
-    known = [q for (q,) in pulses if (q,) in readings and lives and lives[q].t1 and lives[q].t2]
+    readings, times = _working(target, 1, ["measure"]), target.qubit_properties
+    known = [q for (q,) in pulses if (q,) in readings and times and times[q].t1 and times[q].t2]
     chosen = known if qubits is None else list(qubits)
     if not chosen or not set(chosen) <= set(known):
         which = "any qubit" if qubits is None else f"all of qubits {chosen}"
@@ -47,7 +47,7 @@ def noise_rates(backend: Any, qubits: Sequence[int] | None) -> dict[str, Any]:
             f"{backend.name} has no working calibration for {which}. Choose others, or set Noise by hand."
         )
     pulse = _PULSES * median(pulses[q,].duration for q in chosen)
-    rows = [_qubit_rates(pulses[q,].error, pulse, lives[q]) | {"readout": readings[q,].error} for q in chosen]
+    rows = [_qubit_rates(pulses[q,].error, pulse, times[q]) | {"readout": readings[q,].error} for q in chosen]
     rates: dict[str, Any] = {name: [row[name] for row in rows] for name in rows[0]}
     typical = {name: median(values) for name, values in rates.items()}
     rates = typical if qubits is None else rates
@@ -57,20 +57,22 @@ def noise_rates(backend: Any, qubits: Sequence[int] | None) -> dict[str, Any]:
     if links:
         average = median if qubits is None else fmean
         longer = average(gate.duration for gate in links) / pulse
-        kept = _kept(*(1 - (1 - typical[f"{kind}_damping"]) ** longer for kind in ("amplitude", "phase")))
-        depolarizing = _depolarizing(average(gate.error for gate in links), kept**2, 4)
+        trace = _damping_trace(
+            *(1 - (1 - typical[f"{kind}_damping"]) ** longer for kind in ("amplitude", "phase"))
+        )
+        depolarizing = _depolarizing(average(gate.error for gate in links), trace**2, 4)
         rates |= {"two_qubit_duration": longer, "two_qubit_depolarizing": depolarizing}
     return rates
 
 
-def _qubit_rates(pulse_error: float, duration: float, life: Any) -> dict[str, float]:
-    amplitude = -math.expm1(-duration / life.t1)
-    phase = -math.expm1(-duration * max(0, 2 / life.t2 - 1 / life.t1))
-    depolarizing = _depolarizing(_PULSES * pulse_error, _kept(amplitude, phase), 2)
+def _qubit_rates(pulse_error: float, duration: float, times: Any) -> dict[str, float]:
+    amplitude = -math.expm1(-duration / times.t1)
+    phase = -math.expm1(-duration * max(0, 2 / times.t2 - 1 / times.t1))
+    depolarizing = _depolarizing(_PULSES * pulse_error, _damping_trace(amplitude, phase), 2)
     return {"depolarizing": depolarizing, "amplitude_damping": amplitude, "phase_damping": phase}
 
 
-def _kept(amplitude: float, phase: float) -> float:
+def _damping_trace(amplitude: float, phase: float) -> float:
     """Return the trace of one qubit's damping, as a Pauli transfer matrix."""
     return 2 - amplitude + 2 * math.sqrt((1 - amplitude) * (1 - phase))
 

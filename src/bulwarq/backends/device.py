@@ -3,11 +3,13 @@
 import threading
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NoReturn, Self
+from dataclasses import InitVar, dataclass
+from functools import partial
+from typing import Annotated, Any, NoReturn, Self
 
 import numpy as np
 import torch
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
 from bulwarq.arguments import as_path
@@ -17,16 +19,10 @@ from bulwarq.backends.jobs import Cost, Job, Service
 from bulwarq.backends.measurement import Values, groups_of
 from bulwarq.backends.preparation import preparation_angles, with_preparation
 from bulwarq.circuits import Circuit, check_observables
-from bulwarq.errors import BackendError, BulwarqError, InputError, LimitError
+from bulwarq.errors import BackendError, BulwarqError, InputError, LimitError, option
 from bulwarq.files import PathLike
-from bulwarq.settings import Seed, Settings, validated
+from bulwarq.settings import Seed, Settings, settle, validated
 from bulwarq.tensors import ArrayLike
-
-
-class _DeviceSettings(Settings):
-    shots: Shots | None
-    budget: PositiveInt | None
-    seed: Seed
 
 
 class _Request(Settings):
@@ -34,36 +30,37 @@ class _Request(Settings):
     wrt: tuple[NonNegativeInt, ...] | None
 
 
+@dataclass(eq=False, repr=False)
 class Device:
     """A backend that runs its circuits through another library. `spent` totals what it has sent."""
 
-    def __init__(
-        self,
-        service: Service,
-        *,
-        shots: int | None,
-        budget: int | None,
-        gradient: MethodName,
-        seed: int,
-        journal: PathLike | None,
-    ) -> None:
-        settings = validated(_DeviceSettings, shots=shots, budget=budget, seed=seed)
-        self.shots, self.budget, self.seed = settings.shots, settings.budget, settings.seed
-        self.device, self.provider, self.noisy = service.name, service.provider, service.noisy
-        if self.provider is not None and (budget is None or shots is None):
+    _service: Service
+    shots: Shots
+    budget: Annotated[int | None, Field(gt=0)]
+    gradient: MethodName
+    seed: Seed
+    journal: InitVar[PathLike | None]
+
+    def __post_init__(self, journal: PathLike | None) -> None:
+        settle(self)
+        self.device, self.provider, self.noisy = (
+            self._service.name,
+            self._service.provider,
+            self._service.noisy,
+        )
+        if self.provider is not None and (self.budget is None or self.shots is None):
             raise InputError(
-                f"{self.device} is a remote machine, where shots cost money. Give it shots= and budget=, the "
-                "most shots that it may use in all (--shots and --budget on the command line)."
+                f"{self.device} is a remote machine, where shots cost money. Give it {option('shots')} and "
+                f"{option('budget')}, the most shots that it may use in all."
             )
         folder = None if journal is None else as_path(journal, "journal")
-        self.spent = Cost()
-        self._service = service
-        self._estimator = Estimator(self._measure, method_named(gradient), np.random.default_rng(self.seed))
+        self.spent, self.gradient = Cost(), method_named(self.gradient)
+        self._estimator = partial(Estimator, self._measure, self.gradient, np.random.default_rng(self.seed))
         self._journal = None
         if self.provider is not None:
             from bulwarq.backends.journal import Journal  # its libraries would slow every start
 
-            self._journal = Journal(folder, service)
+            self._journal = Journal(folder, self._service)
         self._lock = threading.Lock()
         self._repeats: Counter[str] = Counter()
         self._first_repeat = 0
@@ -92,7 +89,7 @@ class Device:
         """Return [B, observables] for angles [B, slots]. See `Backend.expectations`."""
         observables = check_observables(observables, circuit.n_qubits)
         angles, start = check_inputs(circuit, angles, state, wrt)
-        return self._estimator(circuit, angles, observables, start, wrt)
+        return self._estimator(untie(circuit), observables, wrt)(angles, start)
 
     def cost(
         self, circuit: Circuit, n_rows: int, observables: Sequence[str], *, wrt: Sequence[int] | None = ()
@@ -103,8 +100,9 @@ class Device:
         request = validated(_Request, n_rows=n_rows, wrt=wrt)
         n_rows, wrt = request.n_rows, request.wrt
         check_inputs(circuit, torch.empty(0, circuit.n_slots), wrt=wrt)
-        n_groups = len(groups_of(check_observables(observables, circuit.n_qubits)))
-        batches = n_rows, n_rows * self._estimator.count_points(untie(circuit), wrt)
+        observables = check_observables(observables, circuit.n_qubits)
+        n_groups = len(groups_of(observables))
+        batches = n_rows, n_rows * self._estimator(untie(circuit), observables, wrt).count_points()
         n_jobs = sum(-(-rows // self._rows_per_job(n_groups)) for rows in batches)
         return Cost(n_jobs, sum(batches) * n_groups, sum(batches) * n_groups * (self.shots or 0))
 
@@ -159,7 +157,7 @@ class Device:
                 self._spend(job.cost(journal.owed(key)))
                 journal.charge(key)
                 journal.submit(key, job, self._seed_for(job, digest))
-                if not self._service.reattaches:  # a job that cannot be found again is risked alone
+                if not self._service.reattaches:  # so that an interruption can lose only one job
                     values += journal.collect({key: job})
             return values or journal.collect(keyed)
 

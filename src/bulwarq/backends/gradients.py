@@ -33,7 +33,7 @@ _SHIFT_RULES = {
 
 @dataclass(frozen=True, kw_only=True)
 class Spsa:
-    """Simultaneous perturbation: two circuits a row for each random direction, however many angles."""
+    """Simultaneous perturbation: two circuits per row and random direction, however many angles there are."""
 
     step: Annotated[float, Field(gt=0, le=math.pi / 2)] = 0.2
     directions: PositiveInt = 1
@@ -42,11 +42,10 @@ class Spsa:
         settle(self)
 
 
-Method = Literal["parameter-shift"] | Spsa
 MethodName = Literal["parameter-shift", "spsa"] | Spsa
 
 
-def method_named(gradient: MethodName) -> Method:
+def method_named(gradient: MethodName) -> MethodName:
     """Return the method that a backend's `gradient=` asks for."""
     if gradient == "spsa":
         return Spsa()
@@ -63,15 +62,11 @@ class Probe(NamedTuple):
 
 
 class Untied(NamedTuple):
-    """A circuit in which slot k is used once, drives `factors[k]` and takes its angle from `sources[k]`."""
+    """A circuit in which slot k is used once, in `factors[k]`, and takes its angle from `sources[k]`."""
 
     circuit: Circuit
     sources: list[int]
     factors: list[Factor]
-
-    def slots_from(self, wrt: Sequence[int] | None) -> list[int]:
-        wanted = set(self.sources if wrt is None else map(int, wrt))
-        return [slot for slot, source in enumerate(self.sources) if source in wanted]
 
 
 @lru_cache(maxsize=256)
@@ -95,38 +90,40 @@ class Estimator:
     """Makes `measure`, which has no derivative of its own, differentiable in torch."""
 
     measure: Measure
-    method: Method
+    method: MethodName
     rng: "np.random.Generator"
+    untied: Untied
+    observables: tuple[str, ...]
+    wrt: Sequence[int] | None
 
-    def __call__(
-        self,
-        circuit: Circuit,
-        angles: Tensor,
-        observables: tuple[str, ...],
-        start: Tensor | None,
-        wrt: Sequence[int] | None,
-    ) -> Tensor:
-        untied, start = untie(circuit), None if start is None else unit_rows(start)
-        return _Measured.apply(self, untied, observables, wrt, angles[:, untied.sources], start)  # type: ignore[no-any-return, no-untyped-call]
+    def __call__(self, angles: Tensor, start: Tensor | None) -> Tensor:
+        start = None if start is None else unit_rows(start)
+        return _Measured.apply(self, angles[:, self.untied.sources], start)  # type: ignore[no-any-return, no-untyped-call]
 
-    def count_points(self, untied: Untied, wrt: Sequence[int] | None, n_amplitudes: int = 0) -> int:
-        """Return how many points one row's gradient measures, for the slots `wrt` and real amplitudes."""
-        pairs = sum(len(_SHIFT_RULES[len(untied.factors[s].spectrum)]) for s in untied.slots_from(wrt))
+    def shifted(self) -> dict[int, Factor]:
+        """Return the untied slots that need a gradient, each with its factor."""
+        _, sources, factors = self.untied
+        wanted = set(sources if self.wrt is None else map(int, self.wrt))
+        return {slot: factors[slot] for slot, source in enumerate(sources) if source in wanted}
+
+    def count_points(self, n_amplitudes: int = 0) -> int:
+        """Return how many points one row's gradient measures, if it also covers so many real amplitudes."""
+        pairs = sum(len(_SHIFT_RULES[len(factor.spectrum)]) for factor in self.shifted().values())
         if isinstance(self.method, Spsa):
             return 2 * self.method.directions * (bool(pairs) + bool(n_amplitudes))
         return 2 * (pairs + n_amplitudes)
 
-    def probe_angles(self, untied: Untied, slots: list[int], angles: Tensor) -> Probe:
-        n_rows, n_slots = angles.shape
+    def probe_angles(self, angles: Tensor) -> Probe:
+        (n_rows, n_slots), slots = angles.shape, self.shifted()
         if slots and isinstance(self.method, Spsa):
             signs = angles.new_zeros(n_rows, self.method.directions, n_slots)
-            signs[:, :, slots] = self._signs(n_rows, self.method.directions, len(slots)).to(signs)
+            signs[:, :, list(slots)] = self._signs(n_rows, self.method.directions, len(slots)).to(signs)
             # Dividing by the step's sine, not the step, makes a lone Pauli rotation exact.
             scale = 2 * math.sin(self.method.step) * self.method.directions
             return Probe(signs * self.method.step, signs / scale)
         terms = [
             (slot, shift / factor.span, weight * factor.span)
-            for slot, factor in ((slot, untied.factors[slot]) for slot in slots)
+            for slot, factor in slots.items()
             for shift, weight in _SHIFT_RULES[len(factor.spectrum)]
         ]
         table = angles.new_tensor(terms).view(len(terms), 3)
@@ -139,12 +136,12 @@ class Estimator:
         n_rows, size = parts.shape
         if isinstance(self.method, Spsa):
             directions = self._signs(n_rows, self.method.directions, size).to(parts)
-            share = 1 / self.method.directions
+            weight = 1 / self.method.directions
         else:
-            directions, share = torch.eye(size).to(parts).expand(n_rows, -1, -1), 1.0
+            directions, weight = torch.eye(size).to(parts).expand(n_rows, -1, -1), 1.0
         tangents = directions - directions @ parts[:, :, None] * parts[:, None]
         lengths = tangents.norm(dim=2, keepdim=True)
-        probe = Probe(tangents / lengths.clamp(min=1e-4), directions * lengths.clamp(min=1e-4) * share)
+        probe = Probe(tangents / lengths.clamp(min=1e-4), directions * lengths.clamp(min=1e-4) * weight)
         if start.is_complex():
             return Probe(*(torch.view_as_complex(t.unflatten(2, (-1, 2)).contiguous()) for t in probe))
         return probe
@@ -155,18 +152,10 @@ class Estimator:
 
 class _Measured(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        estimator: Estimator,
-        untied: Untied,
-        observables: tuple[str, ...],
-        wrt: Sequence[int] | None,
-        angles: Tensor,
-        start: Tensor | None,
-    ) -> Tensor:
-        ctx.request = estimator, untied, observables, wrt
+    def forward(ctx: Any, estimator: Estimator, angles: Tensor, start: Tensor | None) -> Tensor:
+        ctx.estimator = estimator
         ctx.save_for_backward(angles, start)
-        return estimator.measure(untied.circuit, angles, observables, start)
+        return estimator.measure(estimator.untied.circuit, angles, estimator.observables, start)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
@@ -175,28 +164,29 @@ class _Measured(torch.autograd.Function):
                 "A measured gradient has no derivative of its own, so create_graph=True cannot work here. "
                 "Take higher derivatives on bq.Simulator()."
             )
-        estimator, untied, observables, wrt = ctx.request
+        _, for_angles, for_start = ctx.needs_input_grad
+        estimator = ctx.estimator if for_angles else replace(ctx.estimator, wrt=())
+        circuit, observables = estimator.untied.circuit, estimator.observables
         rows = cotangent.any(1).nonzero()[:, 0]  # the others would be paid for and multiplied by zero
         angles, start = (None if t is None else t[rows] for t in ctx.saved_tensors)
         assert angles is not None
-        wrt = wrt if ctx.needs_input_grad[4] else ()
         n_parts = 0 if start is None else start.shape[1] * (1 + start.is_complex())
-        n_points = len(rows) * estimator.count_points(untied, wrt, n_parts * ctx.needs_input_grad[5])
+        n_points = len(rows) * estimator.count_points(n_parts * for_start)
         if n_points * (angles.shape[1] + n_parts) > MAX_POINT_VALUES:
             raise LimitError(
                 f"This gradient takes {n_points:,} circuits of {angles.shape[1] + n_parts:,} numbers each, "
                 f"and a request holds {MAX_POINT_VALUES:,} numbers. Use smaller batches, or gradient='spsa'."
             )
-        by_angle, by_start = estimator.probe_angles(untied, untied.slots_from(wrt), angles), None
+        by_angle, by_start = estimator.probe_angles(angles), None
         n_angle_pairs, steps, starts = by_angle.steps.shape[1], by_angle.steps, None
         if start is not None:
-            turns = start.new_zeros(len(rows), n_angle_pairs, start.shape[1])
-            if ctx.needs_input_grad[5]:
+            tangents = start.new_zeros(len(rows), n_angle_pairs, start.shape[1])
+            if for_start:
                 by_start = estimator.probe_start(start)
-                turns = torch.cat([turns, by_start.steps], 1)
+                tangents = torch.cat([tangents, by_start.steps], 1)
                 steps = torch.nn.functional.pad(steps, (0, 0, 0, by_start.steps.shape[1]))
-            starts = torch.nn.functional.normalize(_either_side(start, turns))
-        values = estimator.measure(untied.circuit, _either_side(angles, steps), observables, starts)
+            starts = torch.nn.functional.normalize(_either_side(start, tangents))
+        values = estimator.measure(circuit, _either_side(angles, steps), observables, starts)
         plus, minus = values.view(len(rows), steps.shape[1], 2, len(observables)).unbind(2)
         slopes = ((plus - minus) @ cotangent[rows, :, None]).tensor_split([n_angle_pairs], 1)
         gradients = [
@@ -205,7 +195,7 @@ class _Measured(torch.autograd.Function):
             else saved.new_zeros(saved.shape).index_copy(0, rows, (s * probe.weights).sum(1))
             for saved, probe, s in zip(ctx.saved_tensors, (by_angle, by_start), slopes, strict=True)
         ]
-        return None, None, None, None, *gradients
+        return None, *gradients
 
 
 def _either_side(centres: Tensor, steps: Tensor) -> Tensor:

@@ -70,12 +70,14 @@ class Service(Protocol):
 
     def prepare(self, job: Job) -> None:
         """Compile the job's circuits or refuse them. Nothing is sent."""
+        self.check_width(job.circuit.n_qubits)
 
     def send(self, job: Job, tag: str, seed: int) -> str:
         """Submit the job and return its id. Only a simulator uses `seed`."""
 
     def find(self, tag: str) -> str | None:
         """Return the id of the job that carries `tag`, if the provider has one."""
+        return None
 
     def fetch(self, job: Job, job_id: str) -> Values:
         """Wait for the job and return its expectations, [rows, observables]."""

@@ -99,26 +99,23 @@ class Journal:
             del self._charged[path.stem]
 
     def submit(self, key: str, job: Job, seed: int) -> None:
-        """See to it that the provider has the job, exactly once."""
+        """Make sure that the provider has the job, exactly once."""
         with self._sending:
-            self._submit(key, job, seed)
-
-    def _submit(self, key: str, job: Job, seed: int) -> None:
-        entry = self.read(key)
-        if entry.values is not None:
-            warnings.warn(
-                "Resuming an interrupted run with the results that it paid for. To measure afresh "
-                f"instead, empty {self.folder}.",
-                stacklevel=1,
-            )
-            return
-        job_id = None if entry.tag is None else self._find(key, entry.tag, entry.job_id)
-        if job_id is None:
-            # An unanswered send may yet land, so its tag is kept for the next one.
-            tag = entry.tag or f"bulwarq-{uuid.uuid4().hex}"
-            self._update(key, tag=tag)
-            job_id = self._send(key, job, tag, seed)
-        self._update(key, job_id=job_id)
+            entry = self.read(key)
+            if entry.values is not None:
+                warnings.warn(
+                    "Resuming an interrupted run with the results that it paid for. To measure afresh "
+                    f"instead, empty {self.folder}.",
+                    stacklevel=1,
+                )
+                return
+            job_id = None if entry.tag is None else self._find(key, entry.tag, entry.job_id)
+            if job_id is None:
+                # An unanswered send may still arrive, so its tag is kept for the next one.
+                tag = entry.tag or f"bulwarq-{uuid.uuid4().hex}"
+                self._update(key, tag=tag)
+                job_id = self._send(key, job, tag, seed)
+            self._update(key, job_id=job_id)
 
     def collect(self, jobs: dict[str, Job]) -> list[Values]:
         """Return the values of submitted jobs. Every failure is recorded, so one more call resends all."""

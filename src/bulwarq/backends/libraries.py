@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from bulwarq.backends.base import Shots
 from bulwarq.backends.device import Device
 from bulwarq.backends.gradients import MethodName
 from bulwarq.files import PathLike
@@ -19,7 +18,7 @@ class _Named(Settings):
 
 
 class _QiskitSettings(_Named):
-    shots: Shots
+    shots: PositiveInt
     layout: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] | None
     timeout: PositiveFloat | None
 

@@ -90,10 +90,10 @@ def in_given_order(groups: Sequence[Group], values: Sequence[Values]) -> Values:
 
 
 @lru_cache(maxsize=256)
-def turned_to_z(circuit: Circuit, basis: str) -> Circuit:
-    """Return `circuit` followed by the turns after which measuring Z measures `basis`."""
-    turns = [op(gate, qubit) for qubit, letter in enumerate(basis) for gate in _TO_Z_BASIS[letter]]
-    return Circuit(circuit.n_qubits, [*circuit.operations, *turns]) if turns else circuit
+def in_z_basis(circuit: Circuit, basis: str) -> Circuit:
+    """Return `circuit` followed by the gates after which measuring Z measures `basis`."""
+    gates = [op(gate, qubit) for qubit, letter in enumerate(basis) for gate in _TO_Z_BASIS[letter]]
+    return Circuit(circuit.n_qubits, [*circuit.operations, *gates]) if gates else circuit
 
 
 def walsh(values: Values) -> Values:

@@ -6,7 +6,7 @@ from bulwarq.backends.base import Backend
 from bulwarq.backends.libraries import DEFAULT_SHOTS, PennyLane, Qiskit
 from bulwarq.backends.noise import Noise
 from bulwarq.backends.simulator import Simulator
-from bulwarq.errors import BackendError, InputError
+from bulwarq.errors import BackendError, InputError, option
 from bulwarq.extras import needs_extra
 
 _NAMES = "simulator, aer, fake_NAME, noisy:fake_NAME, ibm_NAME or pennylane:DEVICE"
@@ -28,7 +28,9 @@ def by_name(name: str, *, shots: int | None = None, budget: int | None = None, s
     if kind == "pennylane":
         return PennyLane(_device(rest, seed), shots=shots, budget=budget, seed=seed)
     if name.startswith("ibm_") and budget is None:
-        raise InputError(f"Shots on {name} cost money. Give --budget, the most shots that it may use in all.")
+        raise InputError(
+            f"Shots on {name} cost money. Give {option('budget')}, the most shots to use in all."
+        )
     return Qiskit(_machine(name), shots=DEFAULT_SHOTS if shots is None else shots, budget=budget, seed=seed)
 
 

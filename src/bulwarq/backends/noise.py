@@ -1,32 +1,31 @@
 """Gate and readout noise for the simulator."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import reduce
 from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeInt, PlainValidator, PositiveFloat, TypeAdapter
 
-from bulwarq.arguments import given
 from bulwarq.backends.calibration import noise_rates
 from bulwarq.errors import InputError
-from bulwarq.settings import Settings, validated
+from bulwarq.settings import Settings, settle, validated
 
 _Probability = Annotated[float, Field(ge=0, le=1)]
-_PerQubit = Annotated[tuple[_Probability, ...], Field(min_length=1)]
-Rate = float | Sequence[float]
+_PER_QUBIT = TypeAdapter[tuple[float, ...]](
+    Annotated[tuple[_Probability, ...], Field(min_length=1)], config={"defer_build": True}
+)
 
 
-class _Rates(Settings):
-    depolarizing: _PerQubit
-    amplitude_damping: _PerQubit
-    phase_damping: _PerQubit
-    readout: _PerQubit
-    readout_1_as_0: _PerQubit = ()
-    two_qubit_depolarizing: _Probability | None = None
-    two_qubit_duration: PositiveFloat
+def _checked_rate(rate: object) -> float | tuple[float, ...]:
+    array = np.array(rate, object)
+    rates = _PER_QUBIT.validate_python(np.atleast_1d(array).tolist())
+    return rates if array.ndim else rates[0]
+
+
+Rate = Annotated[float | Sequence[float], PlainValidator(_checked_rate)]
 
 
 class _Chosen(Settings):
@@ -35,7 +34,7 @@ class _Chosen(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Noise:
-    """Errors after every gate and at readout. A rate is one probability, or a list with one a qubit.
+    """Errors after every gate and at readout. A rate is one probability, or a list with one per qubit.
 
     A gate's qubits are first depolarised together, rho -> (1 - p) rho + p I / d as in Qiskit, and then
     each is damped. A two-qubit gate takes p from `two_qubit_depolarizing`, or else the mean of its qubits'
@@ -47,18 +46,12 @@ class Noise:
     amplitude_damping: Rate = 0.0
     phase_damping: Rate = 0.0
     readout: Rate = 0.0
-    readout_1_as_0: Rate | None = None
-    two_qubit_depolarizing: float | None = None
-    two_qubit_duration: float = 1.0
+    readout_1_as_0: Annotated[Rate | None, Field()] = None
+    two_qubit_depolarizing: Annotated[_Probability | None, Field()] = None
+    two_qubit_duration: PositiveFloat = 1.0
 
     def __post_init__(self) -> None:
-        stated = given(**vars(self))
-        rates = [name for name in stated if not name.startswith("two_qubit")]
-        listed = {name: np.atleast_1d(np.array(stated[name], object)).tolist() for name in rates}
-        checked = validated(_Rates, **stated | listed)
-        for name in stated:
-            value = getattr(checked, name)
-            object.__setattr__(self, name, value[0] if name in rates and not np.ndim(stated[name]) else value)
+        settle(self)
 
     @classmethod
     def from_qiskit(cls, backend: Any, qubits: Sequence[int] | None = None) -> "Noise":
@@ -70,11 +63,10 @@ class Noise:
 
     def check_covers(self, n_qubits: int) -> None:
         """Refuse a list of rates that is shorter than the circuit is wide."""
-        for field in fields(self):
-            rates = getattr(self, field.name)
+        for name, rates in vars(self).items():
             if isinstance(rates, tuple) and len(rates) < n_qubits:
                 raise InputError(
-                    f"{field.name} lists {len(rates)} qubit(s), but the circuit has {n_qubits}. "
+                    f"{name} lists {len(rates)} qubit(s), but the circuit has {n_qubits}. "
                     "Give a rate for each qubit, or one number for all."
                 )
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from bulwarq.backends.jobs import Job, check_reply
-from bulwarq.backends.measurement import Group, Values, in_given_order, turned_to_z
+from bulwarq.backends.jobs import Job, Service, check_reply
+from bulwarq.backends.measurement import Group, Values, in_given_order, in_z_basis
 from bulwarq.circuits import GATES, Circuit, op
 from bulwarq.convert.to_pennylane import check_device, first_wires, pennylane_observable, pennylane_operations
 from bulwarq.extras import needs_extra
@@ -22,14 +22,13 @@ _LOCAL = (
 _NOISELESS = ("default.", "lightning.", "reference.", "bulwarq.")
 _PROVIDERS = {"qiskit": "ibm"}
 _PROBED_WIRES = 16  # of a device that has no fixed ones; more could not hold a density matrix
-_MAX_CIRCUITS = 4096  # in one call to the device: it bounds memory, and what an interruption can lose
 
 
-class PennyLaneService:
+class PennyLaneService(Service):
     """Any device. One that is not known to be local counts as remote."""
 
     reattaches = False
-    max_circuits: int | None = _MAX_CIRCUITS
+    max_circuits = 4096  # in one call to the device: it bounds memory, and what an interruption can lose
     max_executions = 2_000_000
 
     def __init__(self, device: Any, provider: str | None) -> None:
@@ -49,18 +48,12 @@ class PennyLaneService:
     def check_width(self, n_qubits: int) -> None:
         first_wires(self._device, n_qubits)
 
-    def prepare(self, job: Job) -> None:
-        self.check_width(job.circuit.n_qubits)
-
     def send(self, job: Job, tag: str, seed: int) -> str:
         n_tapes = 1 if job.circuit.n_slots else len(job.angles)  # no angles, so nothing to broadcast
         with qml.QueuingManager.stop_recording():
             tapes = [self._tape(job, group) for group in job.groups for _ in range(n_tapes)]
         self._replies[tag] = qml.execute(tapes, self._device, diff_method=None, cache=False)
         return tag
-
-    def find(self, tag: str) -> str | None:
-        return tag if tag in self._replies else None
 
     def fetch(self, job: Job, job_id: str) -> Values:
         replies, n_rows = self._replies.pop(job_id), len(job.angles)
@@ -82,7 +75,7 @@ class PennyLaneService:
             circuit = job.circuit
             readings = [qml.expval(pennylane_observable(o, wires)) for o in group.observables]
         else:
-            circuit = turned_to_z(job.circuit, group.basis)
+            circuit = in_z_basis(job.circuit, group.basis)
             readings = [qml.sample(wires=[wires[qubit] for qubit in group.qubits])]
         operations = pennylane_operations(circuit, job.angles, wires)
         return qml.tape.QuantumScript(operations, readings, shots=job.shots, trainable_params=[])

@@ -39,13 +39,13 @@ def preparation_angles(amplitudes: NDArray[Any]) -> Values:
     """Return the angles that load each row of `amplitudes`, up to a global phase."""
     is_complex = np.iscomplexobj(amplitudes)
     sizes, phases = abs(amplitudes) if is_complex else amplitudes, np.angle(amplitudes)
-    tilts: list[Values] = []
-    turns: list[Values] = []
+    y_angles: list[Values] = []
+    z_angles: list[Values] = []
     for target in reversed(range(amplitudes.shape[1].bit_length() - 1)):
-        tilts.insert(0, walsh(2 * np.arctan2(sizes[:, 1::2], sizes[:, ::2]))[:, _gray(target)])
-        turns.insert(0, walsh(phases[:, 1::2] - phases[:, ::2])[:, _gray(target)])
+        y_angles.insert(0, walsh(2 * np.arctan2(sizes[:, 1::2], sizes[:, ::2]))[:, _gray(target)])
+        z_angles.insert(0, walsh(phases[:, 1::2] - phases[:, ::2])[:, _gray(target)])
         sizes, phases = np.hypot(sizes[:, ::2], sizes[:, 1::2]), (phases[:, ::2] + phases[:, 1::2]) / 2
-    return np.concatenate(tilts + turns if is_complex else tilts, 1)
+    return np.concatenate(y_angles + z_angles if is_complex else y_angles, 1)
 
 
 def _gray(n_bits: int) -> NDArray[np.int64]:

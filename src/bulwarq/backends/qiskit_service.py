@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bulwarq.backends.calibration import check_alive, check_layout
-from bulwarq.backends.jobs import Job, JobFailedError, StillQueuedError, check_reply
-from bulwarq.backends.measurement import Group, Values, in_given_order, turned_to_z
+from bulwarq.backends.jobs import Job, JobFailedError, Service, StillQueuedError, check_reply
+from bulwarq.backends.measurement import Group, Values, in_given_order, in_z_basis
 from bulwarq.circuits import Circuit
 from bulwarq.convert.to_qiskit import parameterised_circuit
 from bulwarq.errors import BackendError, InputError, LimitError
@@ -43,7 +43,7 @@ class _Compiled(NamedTuple):
     slots: dict[Any, int]  # for each parameter that transpiling has left
 
 
-class QiskitService:
+class QiskitService(Service):
     """Any BackendV2. One that is not known to be local counts as remote."""
 
     def __init__(
@@ -80,7 +80,7 @@ class QiskitService:
         self._sent: dict[str, Any] = {}
         self._compiling = threading.Lock()
         self._compile = lru_cache(maxsize=256)(self._transpile)
-        self._stand_in = lru_cache(maxsize=16)(self._simulator_for)
+        self._noisy_aer = lru_cache(maxsize=16)(self._simulator_for)
 
     def check_width(self, n_qubits: int) -> None:
         if n_qubits > (size := self._target.num_qubits or n_qubits):
@@ -135,7 +135,7 @@ class QiskitService:
 
     def _transpile(self, circuit: Circuit, group: Group) -> _Compiled:
         self.check_width(circuit.n_qubits)
-        logical, parameters = parameterised_circuit(turned_to_z(circuit, group.basis))
+        logical, parameters = parameterised_circuit(in_z_basis(circuit, group.basis))
         # Aer 0.18 under Qiskit 2.6 silently binds a controlled rotation's parameter to zero.
         logical = logical.decompose(["crx", "cry", "crz", "cp"])
         logical.add_register(bits := ClassicalRegister(len(group.qubits), "bits"))
@@ -154,7 +154,7 @@ class QiskitService:
         if self.reattaches:
             return SamplerV2(backend, {"environment": {"job_tags": [tag]}})
         if isinstance(backend, FakeBackendV2):
-            backend = self._stand_in(job.circuit, job.groups)
+            backend = self._noisy_aer(job.circuit, job.groups)
         if isinstance(backend, AerSimulator):
             return SamplerV2(backend, {"simulator": {"seed_simulator": seed}})
         # IBM's sampler would answer for another provider's machine by simulating it.

@@ -1,38 +1,33 @@
 """The local simulator."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
-from pydantic import NonNegativeInt
+from pydantic import Field
 from torch import Tensor
 
 from bulwarq.backends.base import Shots, check_inputs
-from bulwarq.backends.gradients import Estimator, MethodName, method_named
-from bulwarq.backends.measurement import Group, Values, groups_of, in_given_order, turned_to_z, walsh
+from bulwarq.backends.gradients import Estimator, MethodName, method_named, untie
+from bulwarq.backends.measurement import Group, Values, groups_of, in_given_order, in_z_basis, walsh
 from bulwarq.backends.noise import Noise
 from bulwarq.circuits import Circuit, check_observables
 from bulwarq.engine import density
 from bulwarq.engine.memory import check_memory
 from bulwarq.errors import InputError
-from bulwarq.settings import Settings, validated
+from bulwarq.settings import settle
 from bulwarq.tensors import ArrayLike, is_tracked, unit_rows
-
-Engine = Literal["fast", "portable", "cuda"]
 
 _DEVICES = {"fast": "cpu", "cuda": "cuda"}
 _SAMPLED_AMPLITUDES = 2**20  # held at once while drawing shots
 
 
-class _Sampling(Settings):
-    shots: Shots | None
-    seed: NonNegativeInt | None
-
-
+@dataclass(kw_only=True, eq=False, repr=False)
 class Simulator:
     """Simulates circuits on this machine, in the precision of the angles.
 
@@ -43,27 +38,21 @@ class Simulator:
     others to the portable engine; `noise` has an engine of its own.
     """
 
+    shots: Shots = None
+    seed: Annotated[int | None, Field(ge=0)] = None
+    noise: Noise | None = None
+    gradient: MethodName | None = None
+    engine: Annotated[Literal["fast", "portable", "cuda"] | None, Field()] = None
+
     provider = None
 
-    def __init__(
-        self,
-        *,
-        shots: int | None = None,
-        noise: Noise | None = None,
-        seed: int | None = None,
-        gradient: MethodName | None = None,
-        engine: Engine | None = None,
-    ) -> None:
-        if engine not in (None, *get_args(Engine)):
-            raise InputError(f"There is no engine {engine!r}. Choose one of {get_args(Engine)}.")
-        if not isinstance(noise, Noise | None):
-            raise InputError(f"noise is {noise!r}, but must be a Noise, such as Noise(depolarizing=0.01).")
-        sampling = validated(_Sampling, shots=shots, seed=seed)
-        self.shots, self.seed = sampling.shots, sampling.seed
-        self.noise = noise or None
-        self.gradient = None if gradient is None else method_named(gradient)
-        self.engine = engine
-        self._own_rng = None if seed is None else np.random.default_rng(self.seed)
+    def __post_init__(self) -> None:
+        if not isinstance(self.noise, Noise | None):
+            raise InputError(f"noise is {self.noise!r}, but must be a Noise, such as Noise(readout=0.01).")
+        settle(self)
+        self.noise = self.noise or None
+        self.gradient = None if self.gradient is None else method_named(self.gradient)
+        self._own_rng = None if self.seed is None else np.random.default_rng(self.seed)
 
     @property
     def noisy(self) -> bool:
@@ -93,8 +82,8 @@ class Simulator:
         observables = check_observables(observables, circuit.n_qubits)
         angles, start = check_inputs(circuit, angles, state, wrt)
         if self.gradient is not None:
-            estimator = Estimator(self._measure, self.gradient, self._rng())
-            return estimator(circuit, angles, observables, start, wrt)
+            estimator = Estimator(self._measure, self.gradient, self._rng(), untie(circuit), observables, wrt)
+            return estimator(angles, start)
         if self.shots is None:
             return self._exact(circuit, angles, observables, start)
         sampled = self._measure(circuit, angles, observables, start)
@@ -131,7 +120,7 @@ class Simulator:
         angles = angles.detach()
         if self.shots is None:
             return self._exact(circuit, angles, observables, start)
-        start = None if start is None else unit_rows(start)  # here, so that an error counts the rows aright
+        start = None if start is None else unit_rows(start)  # here, so that an error names the right row
         groups, values = groups_of(observables), np.empty((len(angles), len(observables)))
         chunk, rng = max(1, _SAMPLED_AMPLITUDES >> circuit.n_qubits), self._rng()
         for first in range(0, len(angles), chunk):
@@ -147,7 +136,7 @@ class Simulator:
             check_memory(circuit.n_qubits, 2**circuit.n_qubits, angles)  # before listing 2^n strings
             return walsh(self._exact(circuit, angles, group.substrings, start).cpu().double().numpy())
         engine = self._engine(circuit, angles, per_row=2)
-        states = engine.states(turned_to_z(circuit, group.basis), angles, start)
+        states = engine.states(in_z_basis(circuit, group.basis), angles, start)
         chances = (states.real.square() + states.imag.square()).cpu().double().numpy()
         unread = tuple(1 + qubit for qubit in range(circuit.n_qubits) if qubit not in group.qubits)
         return chances.reshape(-1, *[2] * circuit.n_qubits).sum(unread).reshape(len(angles), -1)  # type: ignore[no-any-return]
