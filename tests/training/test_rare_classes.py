@@ -2,14 +2,17 @@ from dataclasses import replace
 
 import pytest
 import torch
+from sklearn.linear_model import Ridge
 from torch import nn
 
 import bulwarq as bq
 from bulwarq.errors import TrainingError
+from bulwarq.models import kernel_head
 from bulwarq.models.balance import draw_epoch, row_weights
 from bulwarq.models.running import score
 from bulwarq.models.seeding import seeded
 from bulwarq.training import check_learned
+from bulwarq.training.collapse import local_view
 from tests.small_data import blobs, same_weights, with_a_rare_class
 from tests.split.providers import Provider
 
@@ -185,3 +188,38 @@ def test_the_check_draws_no_shots_from_a_seeded_simulator():
     checked, fresh = (model.on(bq.Simulator(shots=8, seed=0)) for _ in range(2))
     check_learned(checked, data, epochs=1)
     assert torch.equal(checked(data.x_test), fresh(data.x_test))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_qiskit_network_is_run_only_on_a_primitive_known_to_be_local():
+    pytest.importorskip("qiskit_machine_learning")
+    from qiskit.circuit.library import real_amplitudes
+    from qiskit.primitives import BackendEstimatorV2, StatevectorEstimator
+    from qiskit.providers.basic_provider import BasicSimulator
+    from qiskit_machine_learning.connectors import TorchConnector
+    from qiskit_machine_learning.neural_networks import EstimatorQNN
+
+    circuit = real_amplitudes(2, reps=1)
+    slots = {"input_params": circuit.parameters[:2], "weight_params": circuit.parameters[2:]}
+    local, unknown = (
+        TorchConnector(EstimatorQNN(circuit=circuit, estimator=estimator, **slots))
+        for estimator in (StatevectorEstimator(), BackendEstimatorV2(backend=BasicSimulator()))
+    )
+    assert local_view(local) is local
+    assert local_view(unknown) is None
+
+
+def test_a_weighted_kernel_fit_agrees_with_scikit_learn_refitted_without_each_row():
+    data = with_a_rare_class()
+    rows, labels = data.x_train[:80].double(), data.y_train[:80]
+    targets, emphasis = torch.eye(2).double()[labels], row_weights(labels)
+    fit = kernel_head._Fit(rows, targets, emphasis, rows[:8], 1.0)
+    features = kernel_head.gaussian_kernel(rows, rows[:8]) @ fit.basis
+
+    def left_out_error(ridge, row):
+        others = torch.arange(80) != row
+        peer = Ridge(ridge).fit(features[others], targets[others], emphasis[others].numpy())
+        return emphasis[row].item() * ((peer.predict(features[[row]]) - targets[row].numpy()) ** 2).mean()
+
+    best = min(sum(left_out_error(ridge, row) for row in range(80)) / 80 for ridge in kernel_head._RIDGES)
+    assert fit.loss == pytest.approx(best)
