@@ -58,9 +58,12 @@ def test_an_epoch_keeps_its_length_and_draws_each_row_as_often_as_its_weight_say
     assert torch.allclose(totals / totals[-1], (counts.double() / 10).clamp(max=1))
 
 
-@pytest.mark.parametrize(("counts", "balanced"), [([40, 20], False), ([9, 2], False), ([41, 20], True)])
+@pytest.mark.parametrize(
+    ("counts", "balanced"),
+    [([40, 20], False), ([9, 2], False), ([41, 20], True), ([50, 30, 20], False), ([51, 30, 20], True)],
+)
 def test_nearly_balanced_classes_train_exactly_as_they_are(counts, balanced):
-    data = replace(blobs(n_classes=2, n_rows=sum(counts)), y_train=labels_of(counts))
+    data = replace(blobs(n_classes=len(counts), n_rows=sum(counts)), y_train=labels_of(counts))
     models = [bq.models.fourier(data) for _ in range(2)]
     assert bq.train(models[0], data, epochs=2).balanced == balanced
     assert not bq.train(models[1], data, epochs=2, balance=False).balanced

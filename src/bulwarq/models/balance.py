@@ -3,14 +3,17 @@
 import torch
 from torch import Tensor
 
-_NEARLY_BALANCED = 2  # the largest class may have this many times the rows of the smallest
+# If nearly balanced, the largest class has at most so many times the rows of the smallest, and of the rest.
+_TIMES_SMALLEST, _TIMES_REST = 2.5, 2
 _ENOUGH_ROWS = 10  # a smaller class counts in proportion, or one mislabelled row would rival a whole class
 
 
 def row_weights(labels: Tensor) -> Tensor | None:
     """Return weights with a mean of 1 that make classes count alike, or None if they nearly do already."""
     _, classes, counts = labels.unique(return_inverse=True, return_counts=True)
-    if counts.max() <= max(_NEARLY_BALANCED * int(counts.min()), _ENOUGH_ROWS):
+    largest, smallest = int(counts.max()), int(counts.min())
+    nearly_balanced = largest <= min(_TIMES_SMALLEST * smallest, _TIMES_REST * (len(labels) - largest))
+    if nearly_balanced or largest <= _ENOUGH_ROWS or len(counts) == 1:
         return None
     weights: Tensor = 1 / counts.clamp(min=_ENOUGH_ROWS).double()[classes]
     return weights / weights.mean()
