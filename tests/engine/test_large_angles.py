@@ -1,6 +1,7 @@
 import math
 
 import numpy as np
+import pennylane as qml
 import pytest
 import torch
 from sympy import Rational, pi
@@ -16,6 +17,7 @@ BACKENDS = {
     "portable": bq.Simulator(engine="portable"),
     "noisy": bq.Simulator(noise=bq.Noise(depolarizing=1e-15)),
     "shift rule": bq.Simulator(gradient="parameter-shift"),
+    "device": bq.backends.PennyLane(qml.device("default.qubit")),
 }
 each_backend = pytest.mark.parametrize("backend", BACKENDS.values(), ids=BACKENDS)
 each_precision = pytest.mark.parametrize(
@@ -60,7 +62,7 @@ def test_each_gate_keeps_its_global_phase_as_a_slot_and_as_a_constant(gate, engi
 @each_backend
 @pytest.mark.parametrize("constant", [1000.1, 123456789.123, -1.7e308])
 def test_a_constant_need_not_fit_the_precision_of_the_angles(backend, constant):
-    circuit = Circuit(1, [op("H", 0), op("Phase", 0, constant), op("RZ", 0, Slot(0)), op("S", 0)])
+    circuit = Circuit(1, [op("H", 0), op("Rot", 0, constant, 0.0, Slot(0)), op("S", 0)])
     expected = -math.sin(constant) * math.cos(0.5) - math.cos(constant) * math.sin(0.5)
     value = backend.expectations(circuit, torch.tensor([[0.5]]), ["X"])
     assert value.item() == pytest.approx(expected, abs=2e-6)

@@ -16,6 +16,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from bulwarq.circuits import GATES, Circuit, Factor, Slot
+from bulwarq.circuits.angles import reduced_constant
 from bulwarq.errors import InputError, LimitError, UnsupportedError
 from bulwarq.settings import settle
 from bulwarq.tensors import unit_rows
@@ -75,7 +76,7 @@ def untie(circuit: Circuit) -> Untied:
     sources: list[int] = []
     operations, factors = [], []
     for operation in circuit.operations:
-        angles = list(operation.angles)
+        angles = [a if isinstance(a, Slot) else reduced_constant(a) for a in operation.angles]
         for factor in GATES[operation.gate].factors:
             if factor.angle is not None and isinstance(slot := angles[factor.angle], Slot):
                 angles[factor.angle] = Slot(len(sources))
