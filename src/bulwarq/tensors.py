@@ -65,12 +65,22 @@ def is_tracked(angles: Tensor, start: Tensor | None) -> bool:
     return torch.is_grad_enabled() and (angles.requires_grad or (start is not None and start.requires_grad))
 
 
+def is_one_hot(rows: ArrayLike) -> bool:
+    """Say whether each row of an array or a tensor holds a single 1 among zeros."""
+    return bool(len(rows) and ((rows == 0) | (rows == 1)).all() and (rows.sum(1) == 1).all())
+
+
 def as_labels(labels: ArrayLike, n_rows: int, n_classes: int | None = None, name: str = "y") -> Tensor:
-    """Return `labels` as int64 of shape [n_rows], each in 0..n_classes-1."""
+    """Return labels as int64 of shape [n_rows], each in 0..n_classes-1. They may be a column, or one-hot."""
     values = as_tensor(labels, name)
+    if values.shape == (n_rows, 1):
+        values = values[:, 0]
+    elif values.ndim == 2 and len(values) == n_rows and is_one_hot(values):
+        values = values.nonzero()[:, 1]
     if values.shape != (n_rows,):
         raise InputError(
-            f"{name} has shape {tuple(values.shape)}, but must hold one label for each of {n_rows} rows."
+            f"{name} has shape {tuple(values.shape)}, but must hold one label for each of {n_rows} rows: "
+            "a class number, or a row with a single 1 among zeros."
         )
     whole = values.long()
     wrong = (whole != values) | (whole < 0)

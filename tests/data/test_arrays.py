@@ -120,7 +120,7 @@ def test_other_arrays_are_scaled_and_checked_as_the_model_expects():
     assert torch.equal(load_audit_data(PARTS, schema).x_test, EXPECTED.x_test)
     assert torch.equal(torch.cat(list(read_inputs(X[21:].reshape(9, -1), schema))), EXPECTED.x_test)
     with pytest.raises(InputError, match="outside the bounds"):
-        read_inputs(X.astype(float), schema)
+        load_audit_data((X.astype(float), Y), schema)
     with pytest.raises(InputError, match=r"shape \(4, 5\), but the model takes \(5, 4\)"):
         read_inputs(X.swapaxes(1, 2), schema)
 

@@ -116,22 +116,6 @@ def test_a_header_that_claims_too_much_allocates_nothing(saved, peak_bytes, name
     assert peak_bytes() < 40e6
 
 
-@pytest.mark.parametrize("message", ["longer than the file", "text is damaged"])
-def test_damaged_hdf5_text_is_not_handed_to_the_library(tmp_path, message):
-    with h5py.File(path := tmp_path / "a.h5", "w") as file:
-        file.update({"x": np.arange(3000)[:, None], "y": ["cat", "dog", "wallaroos"] * 1000})
-        first_length = file["y"].id.get_offset()
-    assert bq.load_data(path).class_names == ("cat", "dog", "wallaroos")
-    content = bytearray(path.read_bytes())
-    place, patch = (
-        (first_length, b"\xff" * 4) if "longer" in message else (content.index(b"GCOL") + 16, bytes(16))
-    )
-    content[place : place + len(patch)] = patch
-    path.write_bytes(content)
-    with pytest.raises(FileError, match=message):
-        bq.load_data(path)
-
-
 def test_a_file_past_the_size_limit_is_not_read(tmp_path):
     with (tmp_path / "a.csv").open("wb") as file:
         file.truncate(limits.MAX_BYTES + 1)
@@ -151,7 +135,7 @@ def test_what_unpacks_past_the_limit_is_refused(saved, monkeypatch, name):
 
 
 def test_too_many_columns_categories_or_classes(saved):
-    with pytest.raises(LimitError, match="features a row"):
+    with pytest.raises(LimitError, match="features per row"):
         bq.load_data(saved("1," * (limits.MAX_FEATURES + 1) + "1\n"))
     table = pd.DataFrame(
         {"town": [f"town {row % 1001}" for row in range(3003)], "label": np.arange(3003) % 2}

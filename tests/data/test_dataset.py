@@ -94,7 +94,7 @@ def test_classes_are_picked_in_the_order_given(classes):
         ({"classes": [0, "setosa"]}, "each once"),
         ({"seed": -1}, "seed is -1"),
         ({"label": "species"}, "has its own labels"),
-        ({"image_size": 8}, "resizes image files"),
+        ({"image_size": 8}, "resizes images"),
         ({"decimal": ";"}, "decimal is ';'"),
     ],
 )

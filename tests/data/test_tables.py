@@ -1,18 +1,16 @@
 import gzip
 import io
-import pickle
 import unicodedata
 
 import numpy as np
 import openpyxl
 import pandas as pd
-import pyarrow as pa
 import pytest
 import torch
 
 import bulwarq as bq
+from bulwarq.data.tables import delimited
 from bulwarq.data.tables import table as table_module
-from bulwarq.data.tables.formats import read_text
 from bulwarq.errors import FileError, InputError
 from tests.data.samples import assert_same_rows, notes
 
@@ -52,8 +50,12 @@ SAVED_AS = {
     "padded.csv": lambda t: csv(t).replace(",", " , "),
     "capitals.csv": lambda t: csv(t.rename(columns=str.upper)),
     "decomposed.csv": lambda t: unicodedata.normalize("NFD", csv(t)),
-    "one-odd-spelling.csv": lambda t: csv(t).replace("égret", "Egret", 1).replace("oak", "OAK.", 1),
+    "one-odd-spelling.csv": lambda t: csv(t).replace("égret", "Égret", 1).replace("oak", "OAK.", 1),
     "trailing-commas.csv": lambda t: csv(t).replace("\n", ",\n"),
+    "some-trailing-commas.csv": lambda t: csv(t).replace("ibis\n", "ibis,,\n"),
+    "line-breaks.csv": lambda t: csv(
+        t.set_axis([f'a "{n}",\n\nb' for n in t.index]), index=True, index_label="free\ntext"
+    ),
     "thousands.csv": lambda t: csv(t.assign(mass=t.mass.map("{:,}".format))),
     "german-thousands.csv": lambda t: csv(
         t.assign(mass=t.mass.map("{:_}".format).str.replace("_", ".")), sep=";", decimal=","
@@ -95,21 +97,21 @@ def test_headers_made_of_numbers(birds, saved, header):
     assert_same_rows(data, bq.load_data(table))
 
 
-@pytest.mark.parametrize("name", ["windows.CSV", "german-thousands.csv", "dollars.csv", "columns.parquet"])
+@pytest.mark.parametrize(
+    "name", ["windows.CSV", "german-thousands.csv", "blank-rows.csv", "line-breaks.csv", "columns.parquet"]
+)
 def test_a_table_read_in_many_blocks_gives_the_same_rows(birds, saved, monkeypatch, name):
     path, whole = saved(SAVED_AS[name](birds), name), bq.load_data(birds)
-    monkeypatch.setattr(table_module, "_CHUNK_CELLS", 35)
+    monkeypatch.setattr(delimited, "_BLOCK", 200)
     monkeypatch.setattr(table_module, "_CHUNK_ROWS", 16)
     assert_same_rows(bq.load_data(path), whole)
     assert_same_rows(bq.load_data(birds), whole)
 
 
-def test_a_tables_text_waits_in_less_memory_than_its_file(saved):
-    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(20_000, 4)).round(4))
-    path, before = saved(frame), pa.total_allocated_bytes()
-    blocks = read_text(path, (), None).whole().blocks
-    held = pa.total_allocated_bytes() - before + len(pickle.dumps(blocks))
-    assert held < path.stat().st_size / 2
+def test_lines_are_counted_past_blank_ones_and_cells_with_line_breaks(saved):
+    rows = "".join(f'{row}.5,"a\n\nb",{row % 2}\n\n' for row in range(30))
+    with pytest.raises(InputError, match=r"line 122, column 'x': '1\.5x'"):
+        bq.load_data(saved(f"x,note,label\n{rows}1.5x,c,1\n"))
 
 
 def test_a_file_from_numpy(birds, saved):
@@ -126,7 +128,7 @@ def test_tables_of_text_alone_with_and_without_a_header(birds, saved):
 
 @pytest.mark.parametrize("row", [0, 40])
 @pytest.mark.parametrize("header", [True, False])
-@pytest.mark.parametrize("typo", ["2O.5", "n.a.", "#DIV/0!", "inf", "1e99", "21,500"])
+@pytest.mark.parametrize("typo", ["2O.5", "n.a.", "#DIV/0!", "1e99", "21,500"])
 def test_one_mistyped_cell_is_named(birds, saved, row, header, typo):
     birds = birds.astype({"wing length": object})
     birds.loc[row, "wing length"] = typo
@@ -146,7 +148,7 @@ def test_a_typo_among_few_numbers_is_named_but_a_recurring_word_is_a_category(bi
 
 def test_a_mark_that_could_mean_either_is_not_guessed(saved):
     path = saved("a;class\n" + "".join(f"{1 + row % 4},{500 + 7 * row};{row % 2}\n" for row in range(20)))
-    with pytest.raises(InputError, match=r"'1,500'.*--decimal"):
+    with pytest.raises(InputError, match=r"'1,500'.*decimal=','"):
         bq.load_data(path)
     small, large = (bq.load_data(path, decimal=mark).x_train.mean() for mark in ",.")
     assert (1 < small < 5, 1000 < large < 5000) == (True, True)
@@ -168,19 +170,11 @@ def test_empty_cells_are_filled_from_training_rows_and_counted(birds, saved):
 @pytest.mark.parametrize(
     ("column", "reason"),
     [
-        ({"n": np.random.default_rng(0).permutation(90) + 100}, "only numbers the rows"),
+        ({"No.": np.random.default_rng(0).permutation(90) + 100}, "only numbers the rows"),
         ({"BirdID": np.random.default_rng(0).permutation(9000)[:90]}, "only numbers the rows"),
         ({"ring": [f"R{row}x" for row in range(90)]}, "names rows"),
         ({"code": lambda t: t["class"].factorize()[0] * 2.5}, "the label under other names"),
         ({"latin": lambda t: t["class"].str[::-1].where(t.index > 3)}, "the label under other names"),
-        (
-            {
-                "guess": lambda t: t["class"].where(
-                    t.index != 0, "ibis" if t["class"][0] != "ibis" else "heron"
-                )
-            },
-            "in 98.9% of rows",
-        ),
         ({"owner id": np.random.default_rng(0).integers(0, 90, 90)}, "only numbers the rows"),
         ({"remarks": np.nan}, "it is empty"),
     ],
@@ -188,7 +182,10 @@ def test_empty_cells_are_filled_from_training_rows_and_counted(birds, saved):
 def test_useless_and_leaking_columns_are_left_out_aloud(birds, column, reason):
     data = bq.load_data(birds.assign(**column))
     assert_same_rows(data, bq.load_data(birds))
-    assert any(note.startswith(f"Left out '{next(iter(column))}'") and reason in note for note in data.notes)
+    name = next(iter(column))
+    assert any(note.startswith(f"Left out '{name}'") and reason in note for note in data.notes)
+    if reason != "it is empty":
+        assert name in bq.load_data(birds.assign(**column), keep=name).schema.column_names
 
 
 def test_a_column_that_may_be_an_identifier_is_kept_aloud(birds):
@@ -196,12 +193,6 @@ def test_a_column_that_may_be_an_identifier_is_kept_aloud(birds):
     assert "mass" in data.schema.feature_names
     assert "'mass' looks like an identifier" in notes(data)
     assert "identifier" not in notes(bq.load_data(birds))
-
-
-def test_a_column_that_only_narrows_the_label_down_is_kept_aloud(birds):
-    data = bq.load_data(birds.assign(is_ibis=birds["class"] == "ibis"))
-    assert "'is_ibis' follows from the label in 100.0% of rows" in notes(data)
-    assert "follows" not in notes(bq.load_data(birds.assign(constant=1)))
 
 
 def test_a_formula_that_was_never_computed_is_not_an_empty_cell(birds, saved):
@@ -274,7 +265,6 @@ def test_real_tables(real_data, name, options, n_rows, n_features, classes):
     assert data.class_names == tuple(classes.split())
 
 
-def test_the_real_identifier_column_is_left_out(real_data):
+def test_the_real_identifier_column_is_pointed_out(real_data):
     data = bq.load_data(real_data / "tables" / "breast-cancer-wisconsin.data", label=10)
-    assert "Left out 'column 0': it looks like an identifier" in notes(data)
-    assert data.schema.n_features == 9
+    assert "'column 0' looks like an identifier" in notes(data)

@@ -145,7 +145,7 @@ def test_another_file_is_scored_whole_and_unclipped_with_classes_by_name(birds):
     data = bq.load_data(birds)
     other = pd.DataFrame(
         {
-            "Class": ["EGRET", "ibis"],
+            "Class": ["ÉGRET", "ibis"],
             "song": [99, None],
             "foret": ["Pine", "elm"],
             "mass": -5,
@@ -174,7 +174,7 @@ def test_a_category_seen_only_in_test_rows_is_not_fitted(birds):
     ("change", "options", "message"),
     [
         (lambda t: t.drop(columns="mass"), {}, "lacks 'mass'"),
-        (lambda t: t.replace("ibis", "stork"), {}, "also has 'stork'"),
+        (lambda t: t.assign(**{"class": "stork"}), {}, "the data's are 'stork'"),
         (lambda t: t.assign(mass="heavy"), {}, "row 0, column 'mass': 'heavy'"),
         (lambda t: t.drop(columns="class"), {}, "which column is the label"),
         (lambda t: t, {"ignore": "mass"}, "cannot be ignored"),
@@ -214,16 +214,16 @@ def test_a_model_made_from_arrays_reads_tables_by_position(birds, saved):
     with pytest.raises(InputError, match="3 columns to match by position, but the model reads 2"):
         predicted(path, schema)
     with pytest.raises(InputError, match="line 2, column 'b': '' is empty"):
-        predicted(saved("a,b\n1,\n2,3\n"), schema)
+        load_audit_data(saved("a,b,label\n1,,0\n2,3,1\n"), schema)
 
 
 def test_prediction_streams_in_chunks_and_counts_over_all_of_them(birds, saved, monkeypatch):
-    monkeypatch.setattr("bulwarq.data.tables.table._CHUNK_ROWS", 20)
+    monkeypatch.setattr("bulwarq.data.tables.delimited._BLOCK", 400)
     birds.loc[[0, 89], "song"] = np.nan
     data = bq.load_data(path := saved(birds))
     inputs = read_inputs(path, data.schema)
     chunks = list(inputs)
-    assert list(map(len, chunks)) == [20, 20, 20, 20, 10]
+    assert max(map(len, chunks)) < 25
     assert torch.cat(chunks)[:, 1].tolist() == birds.mass.tolist()
     assert "Filled 2 empty cells" in notes(inputs)
 

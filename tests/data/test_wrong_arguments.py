@@ -21,7 +21,7 @@ TURNED = X[list("cba")]
         (lambda: bq.Dataset.from_arrays(X, Y, X, Y, class_names=2), "class_names is 2"),
         (lambda: bq.Dataset.from_arrays(X, Y, X, Y, feature_names="abc"), "feature_names is 'abc'"),
         (lambda: bq.load_data((X, 3)), "one label for each"),
-        (lambda: bq.load_data((X, np.eye(2)[Y])), "one label for each"),
+        (lambda: bq.load_data((X, np.ones((20, 2)))), "one label for each"),
         (lambda: bq.load_data((X, Y), like=DATA), "model.schema"),
         (lambda: load_audit_data((X, Y), DATA), "model.schema"),
         (lambda: read_inputs(X, None), "model.schema"),

@@ -1,8 +1,8 @@
 """Data sets and file readers."""
 
-from bulwarq.data.conforming import read_inputs
-from bulwarq.data.csv_writing import csv_text
+from bulwarq.data.csv_output import csv_text
 from bulwarq.data.dataset import Dataset
+from bulwarq.data.inputs import read_inputs
 from bulwarq.data.loading import load_audit_data, load_data
 from bulwarq.data.moves import column_moves
 from bulwarq.data.schema import Schema

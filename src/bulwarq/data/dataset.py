@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from bulwarq.data.limits import MAX_CLASSES
+from bulwarq.data.limits import MAX_CLASSES, check_resolutions
 from bulwarq.data.names import Keys, as_names, check_same_columns, numbered, places
 from bulwarq.data.schema import Limit, Schema
 from bulwarq.errors import InputError
@@ -43,7 +43,7 @@ class Dataset:
     ) -> Self:
         """Check and wrap arrays that are already split.
 
-        `bounds` are hard limits (lower, upper), each a number or one a feature. `fixed` marks features
+        `bounds` are hard limits (lower, upper), each a number or one per feature. `fixed` marks features
         as beyond an attacker's reach, by name or by position in a flattened row.
         """
         check_same_columns(x_train, x_test)
@@ -72,6 +72,7 @@ class Dataset:
             bounds=as_limits(bounds, train.shape[1:]),
             ranges=[side.flatten().tolist() for side in torch.aminmax(train, dim=0)],
             feature_names=names,
+            keeps_accents=True,
             fixed_features=sorted(set(places(fixed, positions, "feature"))),
         )
         check_bounds(train, schema, "x_train")
@@ -141,6 +142,8 @@ def _inputs(values: ArrayLike, name: str) -> Tensor:
             f"{name} has shape {tuple(x.shape)} and type {x.dtype}, but must hold one or more rows of real "
             "numbers: (rows, features) or (rows, height, width)."
         )
+    if name == "x_train" and x.dtype.itemsize >= 4 and x.dtype != torch.float32:
+        check_resolutions(x.cpu().numpy(), name)
     x = x.float().contiguous()
     check_finite(x, name)
     return x

@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from bulwarq.data.readers.access import reading
-from bulwarq.data.readers.arrays import Arrays, parse_idx, read_idx
-from bulwarq.data.readers.hdf5 import read_hdf5
-from bulwarq.data.readers.parts import from_named_arrays
+from bulwarq.data.readers.arrays import parse_idx, read_hdf5, read_idx
+from bulwarq.data.readers.parts import Arrays, from_named_arrays
 from bulwarq.data.samples import Samples
 from bulwarq.data.symbols import SIGNS
 from bulwarq.errors import FileError

@@ -1,7 +1,7 @@
 """Labels as files give them, and their way to 0..K-1."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bulwarq.data.limits import MAX_CLASSES
-from bulwarq.data.names import Keys, Lookup, as_keys, listed, places, tidy
+from bulwarq.data.names import Keys, Lookup, as_keys, folded, listed, numbered, places, tidy
 from bulwarq.data.schema import Schema
 from bulwarq.errors import InputError, LimitError
+from bulwarq.tensors import is_one_hot
 
 NONE = -1  # the code of a row that has no class
 
@@ -27,12 +28,9 @@ class Labels:
     @classmethod
     def of(cls, values: NDArray[Any], what: str) -> Self:
         """Read an array of whole numbers, text or one-hot rows."""
-        if values.ndim == 2 and values.shape[1] == 1:
-            values = values[:, 0]
-        elif values.ndim == 2 and values.dtype.kind in "biuf" and _is_one_hot(values):
-            values = values.argmax(1)
+        values = as_column(values)
         if values.ndim != 1:
-            raise InputError(f"{what} has shape {values.shape}, but must hold one label a row.")
+            raise InputError(f"{what} has shape {values.shape}, but must hold one label per row.")
         if values.dtype.kind == "f" and len(
             odd := np.flatnonzero(~np.isfinite(values) | (values != values.round()))
         ):
@@ -64,9 +62,9 @@ class Labels:
     def picked(self, classes: Keys) -> Self:
         """Keep `classes`, in the order given. Rows of the others get no class."""
         lookup, chosen = _class_lookup(self.names, self.numbers), []
-        numbered = self.numbers is not None or any(name.isdecimal() for name in self.names)
+        has_numbers = self.numbers is not None or any(name.isdecimal() for name in self.names)
         for key in as_keys(classes):
-            if (place := lookup(str(key))) is None and numbered:
+            if (place := lookup(str(key))) is None and has_numbers:
                 raise InputError(f"There is no class {key!r}. The classes are {listed(self.names, 30)}.")
             chosen.append(places(key, self.names, "class")[0] if place is None else place % len(self.names))
         if len(set(chosen)) < max(len(chosen), 2):
@@ -79,17 +77,19 @@ class Labels:
         )
 
     def matched(self, schema: Schema) -> Self:
-        """Number the classes as a model does. Rows of classes that it left out get no class."""
-        by_name = Lookup(schema.class_names)
-        lookup = _class_lookup(schema.class_names, schema.class_numbers)
+        """Number the classes as a model does. Rows of classes that it does not know get no class."""
+        lookup = _class_lookup(schema.class_names, schema.class_numbers, schema.simplify_name)
         found = [lookup(name) for name in self.names]
         if self.numbers is not None and all(place is None for place in found):
-            found = [by_name(str(number)) for number in self.numbers]
-        unknown = [name for name, place in zip(self.names, found, strict=True) if place is None]
-        if unknown and (not schema.class_subset or len(unknown) == len(found)):
+            found = list(map(Lookup(schema.class_names), map(str, self.numbers)))
+        # Labels from 1, or -1 and 1, would partly match a model's that run from 0, and match wrongly.
+        renumbered = (
+            self.names in (numbered(schema.n_classes + 1)[1:], ("-1", "1")) and lookup("0") is not None
+        )
+        if set(found) == {None} or (None in found and renumbered and not schema.class_subset):
             raise InputError(
-                f"The model's classes are {listed(schema.class_names)}, but the data also has "
-                f"{listed(unknown)}. Rename or remove those rows."
+                f"The model's classes are {listed(schema.class_names)}, but the data's are "
+                f"{listed(self.names)}. Label its rows as the model does."
             )
         codes = [NONE if place is None else place % schema.n_classes for place in found]
         return type(self)(recoded(self.codes, codes), schema.class_names, schema.class_numbers)
@@ -106,15 +106,21 @@ def natural_order(name: str) -> tuple[list[tuple[float, str]], str]:
     return [(float(piece), "") if i % 2 else (0, piece) for i, piece in enumerate(pieces)], name
 
 
-def _class_lookup(names: Sequence[str], numbers: Sequence[int] | None) -> Lookup:
+def _class_lookup(
+    names: Sequence[str], numbers: Sequence[int] | None, simplify: Callable[[str], str] = folded
+) -> Lookup:
     """Find a class by name, or by number where no name is one. Take the place modulo the classes."""
     if numbers is None or any(name.isdecimal() for name in names):
-        return Lookup(names)
-    return Lookup([*names, *map(str, numbers)])
+        return Lookup(names, simplify)
+    return Lookup([*names, *map(str, numbers)], simplify)
 
 
-def _is_one_hot(rows: NDArray[Any]) -> bool:
-    return bool(np.isin(rows, (0, 1)).all() and (rows.sum(1) == 1).all())
+def as_column(labels: NDArray[Any]) -> NDArray[Any]:
+    """Flatten labels that come as one column, or as one-hot rows."""
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        return labels[:, 0]
+    numeric = labels.ndim == 2 and labels.dtype.kind in "biuf"
+    return labels.argmax(1) if numeric and is_one_hot(labels) else labels
 
 
 def _spelt(value: object) -> str:

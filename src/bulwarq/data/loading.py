@@ -1,5 +1,6 @@
 """From a source to a `Dataset`: for a new model, or as a trained one expects it."""
 
+import math
 from dataclasses import replace
 from numbers import Integral
 
@@ -8,12 +9,15 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from bulwarq.data.conforming import features, labelled_like, refuse_table_options
+from bulwarq.data.conversion import checked_inputs, labelled_like
 from bulwarq.data.dataset import Dataset
-from bulwarq.data.encoding import Encoder, fit_columns
+from bulwarq.data.features import Encoder, find_flags, fit_columns
 from bulwarq.data.holdout import held_out_rows, unseen_rows
 from bulwarq.data.labels import NONE, Labels
-from bulwarq.data.names import Key, Keys, listed, numbered, places
+from bulwarq.data.limits import check_resolutions
+from bulwarq.data.names import Key, Keys, as_keys, listed, numbered, places
+from bulwarq.data.options import ReadOptions
+from bulwarq.data.pixels import resized, table_images
 from bulwarq.data.readers.images import Images
 from bulwarq.data.samples import PIXELS, Mask, Samples
 from bulwarq.data.schema import Schema
@@ -49,18 +53,21 @@ def load_data(
     Unless it has a test part of its own, `seed` picks a fifth of each class to hold out. With
     `stratify=False` it picks a fifth of all rows and reads no label, as a sealed model's guarantee needs.
 
-    `label`, `ignore` and `fixed` take a table's columns by name, or by position from 0. Fixed ones are
-    beyond an attacker's reach. `classes` keeps only those classes, in that order. `decimal` is "." or
-    ",", for a table that does not show which it uses. `image_size` is (height, width) for image files.
+    `label`, `ignore`, `keep` and `fixed` take a table's columns by name, or by position from 0. Kept ones
+    are trained on even if they would be left out or refused. Fixed ones are beyond an attacker's reach.
+    `classes` keeps only those classes, in that order. `decimal` is "." or ",", for a table that does not
+    show which it uses. `encoding` is that of a text file, if not UTF-8. `image_size` is (height, width).
 
     To train a model further, pass its schema as `like`. No row that it was trained on is then held out.
     """
     size = (image_size, image_size) if isinstance(image_size, Integral) else image_size
     options, name = validated(_Options, seed=seed, stratify=stratify, image_size=size), source_name(source)
+    expected = [label] if isinstance(label, str) and not label.lstrip("-").isdecimal() else []
+    reading = ReadOptions(label, ignore, as_keys(keep), decimal, encoding, expected)
     if like is None:
-        samples = _new_samples(source, label, ignore, classes, decimal, options.image_size)
+        samples = _new_samples(source, reading, classes, options.image_size)
     elif classes is None and image_size is None:
-        samples = labelled_like(source, like, label, ignore, decimal)
+        samples = labelled_like(source, like, reading, for_training=True)
     else:
         raise InputError("A trained model keeps its classes and its image size. Leave those options out.")
     labels, pixels = samples.require_labels(name), samples.holds_pixels
@@ -69,17 +76,13 @@ def load_data(
         samples, labels, like.splits if like else (), options.seed, options.stratify, name
     )
     schema = like or _fitted(samples, labels, ~test, pixels, class_subset=classes is not None)
-    encoder = Encoder(schema.columns)
-    x = features(samples, schema, encoder, name)
-    notes = (*samples.notes, *encoder.notes(), note, *_rare_classes(labels, test))
+    x = checked_inputs(samples, encoder := Encoder(schema), name)
+    schema, flagged = _with_fixed(schema, x, fixed)
+    notes = (*samples.notes, *encoder.notes(), *flagged, note, *_rare_classes(labels, test))
     del samples  # as large as x, which is about to be copied
     data = _dataset(x, labels, test, schema, name, notes)
     ranges = [side.flatten().tolist() for side in data.ranges]
-    changes = {
-        "ranges": schema.ranges or ranges,
-        "splits": splits,
-        "fixed_features": _fixed_features(schema, fixed),
-    }
+    changes = {"ranges": schema.ranges or ranges, "splits": splits}
     return replace(data, schema=validated(Schema, **dict(schema) | changes))
 
 
@@ -97,35 +100,32 @@ def load_audit_data(
     They are a source's own test part, or else all its rows, less any that the model may have been trained
     on. A note says which. A file that is scored whole leaves no training rows.
     """
-    samples, name = labelled_like(source, schema, label, ignore, decimal), source_name(source)
+    options, name = ReadOptions(label, ignore, (), decimal, encoding), source_name(source)
+    samples = labelled_like(source, schema, options, for_training=False)
     labels = samples.require_labels(name)
     test, note = unseen_rows(samples, labels, schema.splits, name)
     if not test.any():
         raise InputError(f"{name} holds only rows that the model may have been trained on. Give other rows.")
-    encoder = Encoder(schema.columns)
-    x = features(samples, schema, encoder, name)
-    return _dataset(x, labels, test, schema, name, (*samples.notes, *encoder.notes(), note))
+    x = checked_inputs(samples, encoder := Encoder(schema), name)
+    schema, flagged = _with_fixed(schema, x, ())  # format 1 did not mark flags
+    return _dataset(x, labels, test, schema, name, (*samples.notes, *encoder.notes(), *flagged, note))
 
 
 def _new_samples(
-    source: Source,
-    label: Key | None,
-    ignore: Keys,
-    classes: Keys | None,
-    decimal: str | None,
-    size: tuple[int, int] | None,
+    source: Source, options: ReadOptions, classes: Keys | None, size: tuple[int, int] | None
 ) -> Samples:
-    known = [label] if isinstance(label, str) and not label.lstrip("-").isdecimal() else []
-    opened, name = open_source(source, known, decimal), source_name(source)
-    if size and not isinstance(opened, Images):
-        raise InputError(f"--image-size resizes image files, and {name} has none. Leave it out.")
+    opened, name = open_source(source, options), source_name(source)
     if isinstance(opened, Samples | Images):
-        refuse_table_options(label, ignore, name)
+        options.refuse_columns(name)
         samples = opened.labelled(None, size) if isinstance(opened, Images) else opened
+        check_resolutions(samples.x, name)
     else:
         from bulwarq.data.tables.selection import select
 
-        samples = select(opened, label, ignore)
+        samples = select(opened, options)
+        samples = samples if options.keep and not size else table_images(samples, size)
+    if size:
+        samples = resized(samples, size, name)
     labels = samples.require_labels(name)
     if classes is not None:
         n_labelled, labels = (labels.codes != NONE).sum(), labels.picked(classes)
@@ -141,30 +141,39 @@ def _new_samples(
 
 def _fitted(samples: Samples, labels: Labels, train: Mask, pixels: bool, *, class_subset: bool) -> Schema:
     columns = fit_columns(samples, train) if samples.names else ()
-    names = [name for column in columns for name in column.feature_names]
+    names = [name for column in columns for name in column.feature_names if not samples.source_shape]
+    unsigned = columns and samples.source_shape and samples.x.min() >= 0  # pixels whose white is unknown
     return validated(
         Schema,
-        input_shape=(len(names),) if columns else samples.x.shape[1:],
+        input_shape=(len(names),) if names else samples.x.shape[1:],
         class_names=labels.names,
         class_numbers=labels.numbers,
         class_subset=class_subset,
-        bounds=PIXELS if pixels else None,
+        bounds=PIXELS if pixels else (0, math.inf) if unsigned else None,
         feature_names=names or None,
         columns=columns,
         header=samples.header,
         label=samples.label,
+        source_shape=samples.source_shape,
+        keeps_accents=True,
     )
 
 
-def _fixed_features(schema: Schema, fixed: Keys) -> list[int]:
-    """Add the features that the user marks, and every category, to those already fixed."""
-    if not schema.columns:
-        names = schema.feature_names or numbered(schema.n_features)
-        return sorted({*schema.fixed_features, *places(fixed, names, "feature")})
-    marked = {schema.header[place] for place in places(fixed, schema.header, "column")}
-    owners = [column for column in schema.columns for _ in column.feature_names]
-    added = [feature for feature, column in enumerate(owners) if column.categories or column.name in marked]
-    return sorted({*schema.fixed_features, *added})
+def _with_fixed(schema: Schema, x: Tensor, fixed: Keys) -> tuple[Schema, list[str]]:
+    """Fix the features that the user marks, every category and every flag. Return a note on the flags."""
+    names = schema.feature_names or numbered(schema.n_features)
+    if schema.columns and not schema.source_shape:
+        marked = {schema.header[place] for place in places(fixed, schema.header, "column")}
+        owners = [column for column in schema.columns for _ in column.feature_names]
+        added = [
+            feature for feature, column in enumerate(owners) if column.categories or column.name in marked
+        ]
+    else:
+        added = places(fixed, names, "feature")
+    flags = sorted(set(find_flags(x.numpy(), schema)).difference(schema.fixed_features))
+    note = f"Read {listed([names[flag] for flag in flags])} as flags of 0 and 1, which attacks leave fixed."
+    features = tuple(sorted({*schema.fixed_features, *added, *flags}))
+    return schema.model_copy(update={"fixed_features": features}), [note] if flags else []
 
 
 def _rare_classes(labels: Labels, test: Mask) -> list[str]:

@@ -30,7 +30,7 @@ def column_moves(schema: Schema, x: ArrayLike, adversarial: ArrayLike) -> tuple[
     if not len(steps):
         steps = steps.new_zeros(1, schema.n_features)
     names = schema.feature_names or [f"feature {feature}" for feature in range(schema.n_features)]
-    columns = [(column.name, column.categories) for column in schema.columns] or [
+    columns = [(column.name, column.categories) for column in schema.columns if not schema.source_shape] or [
         (name, ()) for name in names
     ]
     moves, start, fixed = [], 0, set(schema.fixed_features)

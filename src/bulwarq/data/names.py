@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from bulwarq.errors import InputError
 
@@ -16,22 +16,31 @@ def tidy(text: str) -> str:
 
 
 def folded(text: str) -> str:
-    """Return what is left of a name without its case, accents, spacing and final full stop."""
+    """Return what is left of a name without its case, accents, spacing and final full stop.
+
+    Row hashes in model files depend on this.
+    """
     letters = unicodedata.normalize("NFKD", text).casefold()
     return " ".join(re.sub("[\u0300-\u036f\u200b\ufeff]", "", letters).replace("_", " ").split()).rstrip(".")
 
 
-class Lookup:
-    """Finds a name as it is spelt, or else the only one that differs in case, accents or spacing."""
+def caseless(text: str) -> str:
+    """Do as `folded` does, but keep accents. Codes such as Aa and AA also keep their case."""
+    letters = re.sub("[\u200b\ufeff]", "", tidy(text).casefold())
+    return " ".join(letters.replace("_", " ").split()).rstrip(".") if len(text) > 2 else text
 
-    def __init__(self, names: Sequence[str]) -> None:
-        self._exact = {name: place for place, name in enumerate(names)}
+
+class Lookup:
+    """Finds a name as it is spelt, or else the only one that `simplify` makes the same."""
+
+    def __init__(self, names: Sequence[str], simplify: Callable[[str], str] = folded) -> None:
+        self._exact, self._simplify = {name: place for place, name in enumerate(names)}, simplify
         self._loose: dict[str, int | None] = {}
-        for place, name in enumerate(map(folded, names)):
+        for place, name in enumerate(map(simplify, names)):
             self._loose[name] = None if name in self._loose else place
 
     def __call__(self, name: str) -> int | None:
-        return self._exact[name] if name in self._exact else self._loose.get(folded(name))
+        return self._exact[name] if name in self._exact else self._loose.get(self._simplify(name))
 
 
 def as_keys(keys: Keys) -> list[Key]:

@@ -1,11 +1,12 @@
 """What a data set tells a model about its inputs and classes."""
 
 import math
+from collections.abc import Callable
 from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, PositiveInt, model_validator
 
-from bulwarq.data.names import unless_numbered
+from bulwarq.data.names import caseless, folded, unless_numbered
 from bulwarq.errors import InputError
 from bulwarq.settings import Settings
 
@@ -67,6 +68,8 @@ class Schema(BaseModel):
     header: tuple[str, ...] = ()  # all its columns, to read files that have no header
     label: str | None = None  # its label column
     splits: tuple[Split, ...] = ()  # one for each source that the model was trained on
+    source_shape: tuple[PositiveInt, ...] | None = None  # of images that were resized, or a table's rows
+    keeps_accents: bool = False  # whether its reader told names apart by their accents; format 1 did not
 
     @property
     def n_features(self) -> int:
@@ -81,9 +84,18 @@ class Schema(BaseModel):
         """The columns that the model reads, if they have names. A text column counts once."""
         return tuple(column.name for column in self.columns) or self.feature_names or ()
 
+    @property
+    def simplify_name(self) -> Callable[[str], str]:
+        """What makes two spellings of a class or category the same, as when the model was trained."""
+        return folded if self.splits and not self.keeps_accents else caseless
+
     @model_validator(mode="after")
     def _check_features(self) -> Self:
         from_columns = tuple(name for column in self.columns for name in column.feature_names) or None
+        if self.source_shape:
+            if len(self.input_shape) < 2 or len(self.columns) not in (0, math.prod(self.source_shape)):
+                raise ValueError("a source shape belongs to images, with a column for each pixel if any")
+            from_columns = None
         per_feature = [*(self.bounds or ()), *(self.ranges or ()), self.feature_names, from_columns]
         if any(isinstance(values, tuple) and len(values) != self.n_features for values in per_feature):
             raise ValueError(

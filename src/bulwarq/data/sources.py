@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Collection
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,12 +12,14 @@ import numpy as np
 
 from bulwarq.data.bundled import BUNDLED
 from bulwarq.data.downloads import DOWNLOADS, downloaded, is_plus_minus
+from bulwarq.data.labels import as_column
 from bulwarq.data.limits import check_bytes
-from bulwarq.data.readers.access import is_hidden, reading
-from bulwarq.data.readers.arrays import Arrays, array_reader
+from bulwarq.data.options import ReadOptions
+from bulwarq.data.readers.access import is_hidden, open_bytes, reading
+from bulwarq.data.readers.arrays import array_reader
 from bulwarq.data.readers.images import Images, find_images
 from bulwarq.data.readers.memory import from_memory
-from bulwarq.data.readers.parts import from_named_arrays
+from bulwarq.data.readers.parts import Arrays, from_named_arrays
 from bulwarq.data.samples import Samples
 from bulwarq.data.symbols import SIGNS
 from bulwarq.errors import FileError, InputError
@@ -28,9 +30,8 @@ if TYPE_CHECKING:
 Source = Any  # a path, a name, a DataFrame, arrays or a torch Dataset
 
 _TEXT = (".csv", ".tsv", ".tab", ".data", ".dat", ".txt")
-_TABLE_READERS = {".xlsx": "read_workbook", ".xlsm": "read_workbook", ".parquet": "read_parquet"}
-_TABLE_READERS |= {suffix + packed: "read_text" for suffix in _TEXT for packed in ("", ".gz")}
-_KINDS = "CSV, TSV, .data, xlsx, Parquet, npz, HDF5 and IDX files, and folders or zips of images"
+_LIBSVM_LINE = re.compile(rb"(?m)^[-+]?[\d.]+( +\d+:[-+.\deE]+){2}")
+_KINDS = "CSV, TSV, .data, xlsx, Parquet, ARFF, LIBSVM, npz, HDF5, .mat and IDX files, and images"
 
 
 def source_name(source: Source) -> str:
@@ -40,22 +41,19 @@ def source_name(source: Source) -> str:
     return "data frame" if _is_frame(source) else "arrays"
 
 
-def open_source(source: Source, known: Collection[str], decimal: str | None) -> "Samples | Images | Table":
-    """Open a source. `known` are column names to expect, and `decimal` a table's decimal mark."""
-    if decimal not in (None, ".", ","):
-        raise InputError(f"decimal is {decimal!r}, but must be '.' or ','.")
+def open_source(source: Source, options: ReadOptions) -> "Samples | Images | Table":
     if isinstance(source, str) and not source:
         raise InputError("The path of the data is empty. Give a file, a folder or a name.")
     if isinstance(source, str | os.PathLike):
         with reading(Path(source), "data"):
-            found = _open_path(Path(source).expanduser(), known, decimal)
+            found = _open_path(Path(source).expanduser(), options)
         return found or _open_name(os.fspath(source))
     if isinstance(source, tuple) and len(source) == 2 and _is_frame(source[0]):
         source = _with_labels(*source)
     if _is_frame(source):
         from bulwarq.data.tables.formats import read_frame
 
-        return read_frame(source, decimal)
+        return read_frame(source, options)
     return from_memory(source)
 
 
@@ -64,11 +62,12 @@ def _is_frame(source: Source) -> bool:
 
 
 def _with_labels(frame: Any, labels: Any) -> Any:
-    if "label" in frame.columns or np.shape(labels) not in ((len(frame),), (len(frame), 1)):
+    column = as_column(np.asarray(labels))
+    if "label" in frame.columns or column.shape != (len(frame),):
         raise InputError(
             f"(x, y) needs one label for each of {len(frame):,} rows, and no column 'label' in x."
         )
-    return frame.assign(label=np.asarray(labels).ravel())
+    return frame.assign(label=column)
 
 
 def _open_name(name: str) -> Samples:
@@ -86,7 +85,7 @@ def _open_name(name: str) -> Samples:
     )
 
 
-def _open_path(path: Path, known: Collection[str], decimal: str | None) -> "Samples | Images | Table | None":
+def _open_path(path: Path, options: ReadOptions) -> "Samples | Images | Table | None":
     if path.is_dir():
         files, images = _array_files(path), find_images(path)
         in_class_folders = images and any("/" in name for name in images.files)
@@ -99,16 +98,30 @@ def _open_path(path: Path, known: Collection[str], decimal: str | None) -> "Samp
     if array_reader(path):
         sibling = path.with_name(re.sub("images|imgs", "labels", path.name).replace("idx3", "idx1"))
         return _open_arrays([path, sibling] if sibling != path and sibling.is_file() else [path], path)
-    for suffix, reader in _TABLE_READERS.items():
-        if path.name.lower().endswith(suffix):
-            from bulwarq.data.tables import formats
-
-            table: Table = getattr(formats, reader)(path, known, decimal)
-            return table
     if images := find_images(path):
         return images
     if path.suffix.lower() == ".zip":
         raise FileError(f"{path} holds no images. Unpack it, and give the path of the data inside.")
+    return _table_reader(path)(path, options)
+
+
+def _table_reader(path: Path) -> "Callable[[Path, ReadOptions], Table]":
+    from bulwarq.data.tables import delimited, formats, workbook
+
+    readers = {
+        (".xlsx", ".xlsm"): workbook.read_workbook,
+        (".parquet",): formats.read_parquet,
+        (".arff", ".arff.gz"): formats.read_arff,
+        (".libsvm", ".svm", ".svmlight", ".libsvm.gz", ".svm.gz"): formats.read_libsvm,
+    }
+    for suffixes, reader in readers.items():
+        if path.name.lower().endswith(suffixes):
+            return reader
+    with open_bytes(path) as file:  # LIBSVM's files have no suffix of their own
+        if _LIBSVM_LINE.search(file.read(2**14)):
+            return formats.read_libsvm
+    if path.name.lower().removesuffix(".gz").endswith(_TEXT):
+        return delimited.read_delimited
     raise FileError(f"Cannot tell from its name what {path} holds. Bulwarq reads {_KINDS}.")
 
 
@@ -116,7 +129,7 @@ def _array_files(folder: Path) -> list[Path]:
     """List a folder's array files. torchvision keeps them under raw/, both gzipped and not."""
     files = sorted(path for path in (*folder.iterdir(), *folder.glob("raw/*")) if path.is_file())
     named = {path.name.removesuffix(".gz"): path for path in reversed(files) if not is_hidden(path.name)}
-    return sorted(filter(array_reader, named.values()))
+    return sorted(path for path in named.values() if array_reader(path) and path.suffix != ".mat")
 
 
 def _open_arrays(files: list[Path], path: Path) -> Samples:

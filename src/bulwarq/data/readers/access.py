@@ -6,10 +6,10 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import BinaryIO, TextIO, cast
 
 from bulwarq.data import limits
-from bulwarq.errors import BulwarqError, FileError
+from bulwarq.errors import BulwarqError, FileError, option
 
 
 @contextmanager
@@ -21,7 +21,8 @@ def reading(path: Path | str, kind: str) -> Iterator[None]:
         raise
     except UnicodeDecodeError as error:
         raise FileError(
-            f"{path} is not UTF-8 text. Save it again as UTF-8 ('CSV UTF-8' in Excel)."
+            f"{path} is not text in the encoding that was named, or in UTF-8 if none was. Name its encoding, "
+            f"as in {option('encoding', 'cp1252')}, or save it again as UTF-8 ('CSV UTF-8' in Excel)."
         ) from error
     except Exception as error:
         reason = repr(str(error) or type(error).__name__)[1:-1][:200].rstrip(".")
@@ -38,6 +39,10 @@ def open_bytes(path: Path) -> BinaryIO:
         while file.read(16 * io.DEFAULT_BUFFER_SIZE):
             limits.check_bytes(file.tell(), f"{path}, unpacked,")
     return cast(BinaryIO, gzip.open(path))
+
+
+def open_text(path: Path, encoding: str | None) -> TextIO:
+    return io.TextIOWrapper(open_bytes(path), encoding or "utf-8-sig")
 
 
 def open_zip(path: Path) -> zipfile.ZipFile:

@@ -1,4 +1,4 @@
-"""Files of arrays: IDX, npy and npz, and which reader a name calls for."""
+"""Files of arrays: IDX, npy, npz, HDF5 and MATLAB's, and which reader a name calls for."""
 
 import math
 import struct
@@ -12,10 +12,8 @@ from numpy.typing import NDArray
 
 from bulwarq.data.limits import check_bytes, check_shape
 from bulwarq.data.readers.access import open_bytes, open_zip, reading
-from bulwarq.data.readers.hdf5 import read_hdf5
+from bulwarq.data.readers.parts import Arrays, role_of
 from bulwarq.errors import FileError
-
-Arrays = dict[str, NDArray[Any]]
 
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _BLOCK = 2**24
@@ -51,12 +49,61 @@ def read_npz(path: Path) -> Arrays:
     return {path.name: arrays["arr_0"]} if list(arrays) == ["arr_0"] else arrays
 
 
+def read_hdf5(path: Path) -> Arrays:
+    """Read every array. Links and storage that point to other files are never followed."""
+    import h5py
+
+    with reading(path, "an HDF5 file"), h5py.File(path, "r", locking=False) as file:
+        nodes: dict[str, Any] = {}
+        file.visititems(nodes.__setitem__)
+        nodes = {name: node for name, node in nodes.items() if isinstance(node, h5py.Dataset) and node.shape}
+        for name, node in nodes.items():
+            what = f"{name!r} in {path}"
+            if node.external or node.is_virtual:
+                raise FileError(f"{what} keeps its values in other files. Save them in this one.")
+            check_shape(node.shape, what)
+            check_bytes(math.prod(node.chunks or ()) * node.dtype.itemsize, f"A chunk of {what}")
+            if node.size and not node.id.get_storage_size():
+                raise FileError(f"{what} was never written. Save the file again.")
+        check_bytes(sum(node.nbytes for node in nodes.values()), f"{path}, unpacked,")
+        return {name: node[()] for name, node in nodes.items()}
+
+
+def read_mat(path: Path) -> Arrays:
+    """MATLAB has no vectors, and its users keep samples along the first axis or the last."""
+    from scipy.io import loadmat, whosmat
+
+    with reading(path, "a MATLAB file of version 7 or earlier"), open_bytes(path) as file:
+        shapes = {name: shape for name, shape, _ in whosmat(file)}
+        check_shape((sum(map(math.prod, shapes.values())), 1), str(path))
+        found = loadmat(file, simplify_cells=True)
+        arrays = {name: _dense(found[name]) for name in shapes}
+    roles = {name: role_of(name) if len(shapes) > 1 else "inputs" for name in shapes}
+    counts = {max(shape) for name, shape in shapes.items() if roles[name] == "labels"}
+    for name, shape in shapes.items():
+        array = arrays[name].reshape(shape) if roles[name] == "inputs" else arrays[name]
+        is_last = roles[name] and shape[0] not in counts and shape[-1] in counts
+        arrays[name] = np.moveaxis(array, -1, 0) if is_last else array
+    return arrays
+
+
+def _dense(values: Any) -> NDArray[Any]:
+    if hasattr(values, "check_format"):  # sparse: SciPy would follow a damaged index out of its memory
+        values.check_format()
+        values = values.toarray()
+    array = np.asarray(values)
+    return (
+        array.astype(str) if array.dtype == object and all(isinstance(v, str) for v in array.flat) else array
+    )
+
+
 def array_reader(path: Path) -> Callable[[Path], Arrays] | None:
     """Return the reader that a file's name calls for, if any."""
     name = path.name.lower().removesuffix(".gz")
     if name.endswith(("ubyte", ".idx")):
         return read_idx
-    return {".npy": read_npy, ".npz": read_npz, ".h5": read_hdf5, ".hdf5": read_hdf5}.get(Path(name).suffix)
+    readers = {".npy": read_npy, ".npz": read_npz, ".h5": read_hdf5, ".hdf5": read_hdf5, ".mat": read_mat}
+    return readers.get(Path(name).suffix)
 
 
 def _npy(file: IO[bytes], what: str) -> NDArray[Any]:

@@ -18,7 +18,7 @@ from bulwarq.data.names import listed, quoted, tidy
 from bulwarq.data.readers.access import is_hidden, open_zip, reading
 from bulwarq.data.readers.parts import part_of
 from bulwarq.data.samples import Samples
-from bulwarq.errors import InputError, LimitError
+from bulwarq.errors import InputError, LimitError, option
 from bulwarq.text import counted
 
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
@@ -64,7 +64,7 @@ class Images:
         """Yield `step` images at a time, as bytes of shape [step, H, W] or [step, 3, H, W]."""
         if len(shape) < 2 or shape[:-2] not in ((), (1,), (3,)):
             raise InputError(f"{self.path} holds images, but the model takes rows of shape {shape}.")
-        check_shape((step, *shape), f"{self.path}, unless --image-size shrinks it,")
+        check_shape((step, *shape), f"{self.path}, unless {option('image_size')} shrinks it,")
         with self._opener() as opener:
             for start in range(0, len(files), step):
                 x = np.empty((len(files[start : start + step]), *shape), np.uint8)

@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 from bulwarq.data.labels import Labels
 from bulwarq.data.limits import check_shape
 from bulwarq.data.names import listed, quoted
-from bulwarq.data.readers.arrays import Arrays
+from bulwarq.data.pixels import channels_first
 from bulwarq.data.samples import Samples
 from bulwarq.errors import InputError
+
+Arrays = dict[str, NDArray[Any]]
 
 _PARTS = {
     "validation": {"val", "valid", "validation"},
@@ -19,8 +21,8 @@ _PARTS = {
     "train": {"train", "training"},
 }
 _ROLES = {  # labels first, since "image_labels" are labels
-    "labels": {"y", "label", "labels", "target", "targets"},
-    "inputs": {"x", "img", "imgs", "image", "images", "data", "features", "inputs"},
+    "labels": {"y", "label", "labels", "target", "targets", "gnd"},
+    "inputs": {"x", "img", "imgs", "image", "images", "data", "features", "inputs", "fea"},
 }
 
 
@@ -92,9 +94,7 @@ def _inputs(x: NDArray[Any], what: str) -> NDArray[Any]:
         raise InputError(
             f"{what} has shape {x.shape} and type {x.dtype}, but must hold rows of real numbers."
         )
-    if x.ndim == 4 and x.shape[3] in (1, 3, 4) and x.shape[1] not in (1, 3):
-        x = x.transpose(0, 3, 1, 2)
-    return x[:, 0] if x.ndim == 4 and x.shape[1] == 1 else x
+    return channels_first(x)
 
 
 def _labels(arrays: Arrays, x_names: list[str], y_names: list[str], what: str) -> Labels:

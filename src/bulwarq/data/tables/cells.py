@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,11 +13,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from bulwarq.data.labels import NONE, natural_order, recoded
-from bulwarq.data.names import folded, listed, quoted, tidy
+from bulwarq.data.names import caseless, folded, listed, quoted, tidy
 from bulwarq.data.samples import Mask
 from bulwarq.data.tables import notation
 from bulwarq.data.tables.table import Chunk, Table
-from bulwarq.errors import InputError
+from bulwarq.errors import InputError, option
 
 _TEXT = pa.string(), pa.large_string()
 
@@ -28,28 +29,29 @@ class Cells:
     table: Table
     chunk: Chunk
     place: int
+    literal: Collection[str] = ()  # words such as NA that are values here, and do not mean an empty cell
 
     @property
     def name(self) -> str:
         return self.table.header[self.place]
 
+    @property
+    def column(self) -> pa.ChunkedArray:
+        return self.chunk.cells.column(self.place)
+
     @cached_property
     def coded(self) -> tuple[NDArray[np.int32], pa.Array]:
         """Each cell's index into the column's distinct texts, or NONE if it is empty, and those texts."""
-        pieces = []
-        for piece in self.chunk.pieces(self.place):
-            try:
-                pieces.append(pc.cast(piece, pa.large_string()).dictionary_encode())
-            except pa.ArrowException as error:
-                raise InputError(
-                    f"Column {quoted(self.name)} holds {piece.type}, not numbers or text. "
-                    "Pass it to --ignore."
-                ) from error
-        written = pa.concat_arrays(pieces)
+        try:
+            written = pc.cast(self.column, pa.large_string()).dictionary_encode().combine_chunks()
+        except pa.ArrowException as error:
+            raise InputError(
+                f"Column {quoted(self.name)} holds {self.column.type}, not numbers or text. "
+                f"Pass {option('ignore', self.name)}."
+            ) from error
         text = pc.utf8_trim_whitespace(written.dictionary)
-        meant = pc.if_else(
-            pc.is_in(text, pa.array(notation.EMPTY, text.type)), None, text
-        ).dictionary_encode()
+        empty = pa.array([word for word in notation.EMPTY if word not in self.literal], text.type)
+        meant = pc.if_else(pc.is_in(text, empty), None, text).dictionary_encode()
         return _array(meant.indices.take(written.indices).fill_null(NONE)), meant.dictionary
 
     @cached_property
@@ -66,39 +68,39 @@ class Cells:
 
     def _plain_numbers(self) -> NDArray[np.float64] | None:
         """Read the usual column, of numbers as programs store or write them, without keeping its text."""
-        values, start = np.empty(len(self.chunk.lines)), 0
-        for piece in self.chunk.pieces(self.place):
-            if pa.types.is_integer(piece.type) or pa.types.is_floating(piece.type):
-                part = _array(pc.cast(piece, pa.float64(), safe=False))
-                part[np.isnan(part)] = np.nan  # a quiet NaN
-            elif (plain := _cast(piece, self.table.decimal)) is None or np.isnan(part := plain).any():
-                return None
-            values[start : start + len(part)] = part
-            start += len(part)
-        return values
+        if pa.types.is_integer(self.column.type) or pa.types.is_floating(self.column.type):
+            values = _array(pc.cast(self.column, pa.float64(), safe=False))
+            values[np.isnan(values)] = np.nan  # a quiet NaN
+            return values
+        plain = _cast(self.column, self.table.decimal)
+        return None if plain is None or np.isnan(plain).any() else plain
 
     def numbers(self) -> NDArray[np.float64]:
         """Return the column's numbers, with NaN for an empty cell."""
         values, unread = self.parsed
         self.refuse(unread, "is not a number, though the column holds numbers")
-        self.refuse(np.abs(values) > np.finfo(np.float32).max, "is infinite, or too large for float32")
         return values
 
-    def levels(self, notes: list[str] | None = None) -> tuple[NDArray[np.int64], tuple[str, ...]]:
-        """Return each cell's index into the column's sorted values, and those values."""
+    def levels(self, *, merge: bool = False) -> tuple[NDArray[np.int64], tuple[str, ...]]:
+        """Return each cell's index into the column's sorted values, and those values.
+
+        With `merge`, values that differ only as "Heron" and "heron" do become the commonest of them.
+        """
         codes, texts = self.coded
         spelt = [re.sub(r"^(-?\d+)[.,]0{0,2}$", r"\1", tidy(text)) for text in texts.to_pylist()]
-        uses: Counter[str] = Counter()
-        for text, count in zip(spelt, np.bincount(codes[codes != NONE]).tolist(), strict=True):
-            uses[text] += count
-        usual: dict[str, str] = {}
-        for text in sorted(uses, key=lambda text: (-uses[text], text)):
-            usual.setdefault(_sense(text), text)
-        if notes is not None and (rare := sorted(uses.keys() - set(usual.values()))):
-            common = [usual[_sense(text)] for text in rare]
-            notes.append(f"Read {listed(rare)} as {listed(common)} in column {quoted(self.name)}.")
-        order = {text: code for code, text in enumerate(sorted(usual.values(), key=natural_order))}
-        return recoded(codes, [order[usual[_sense(text)]] for text in spelt]), tuple(order)
+        if merge:
+            usual = _usual_spellings(spelt, np.bincount(codes[codes != NONE]).tolist())
+            if rare := sorted(text for text in usual if usual[text] != text):
+                common = [usual[text] for text in rare]
+                self.table.notes.append(
+                    f"Read {listed(rare)} as {listed(common)} in column {quoted(self.name)}."
+                )
+            spelt = [usual[text] for text in spelt]
+            forms = Counter(map(folded, set(spelt)))
+            if alike := sorted(text for text in set(spelt) if forms[folded(text)] > 1):
+                self.table.notes.append(f"Kept {listed(alike)} apart in column {quoted(self.name)}.")
+        order = {text: code for code, text in enumerate(sorted(set(spelt), key=natural_order))}
+        return recoded(codes, [order[text] for text in spelt]), tuple(order)
 
     @property
     def n_distinct(self) -> int:
@@ -125,19 +127,33 @@ class Cells:
             f"{self.table.name}, {self.table.unit} {self.chunk.lines[row]}, column {quoted(self.name)}: "
             f"{quoted(text)} {problem}. "
             f"Correct {'it' if count == 1 else f'all {count:,} such cells'}, "
-            "or train without the column (--ignore)."
+            f"or train without the column ({option('ignore', self.name)})."
         )
 
 
-def _sense(text: str) -> str:
-    """Spellings that differ only in case or accents mean the same, except in codes such as Aa and AA."""
-    return folded(text) if len(text) > 2 else text
+def _usual_spellings(texts: list[str], counts: list[int]) -> dict[str, str]:
+    """Map each text to the commonest that is alike but for case. Among codes such as AaBb, case matters."""
+    uses: Counter[str] = Counter()
+    for text, count in zip(texts, counts, strict=True):
+        uses[text] += count
+    commonest: dict[str, str] = {}
+    usual = {
+        text: commonest.setdefault(caseless(text), text) for text in sorted(uses, key=lambda t: (-uses[t], t))
+    }
+    variants = {each for text, other in usual.items() if text != other for each in (text, other)}
+    are_words = all(
+        text in (text.lower(), text.upper(), text.capitalize(), text.title()) for text in variants
+    )
+    return usual if are_words else {text: text for text in usual}
 
 
-def _cast(text: pa.Array, decimal: str) -> NDArray[np.float64] | None:
+def _cast(text: pa.Array | pa.ChunkedArray, decimal: str) -> NDArray[np.float64] | None:
     """Return the numbers if this is text that Arrow can read unaided."""
+    if decimal != "." or text.type not in _TEXT:
+        return None
     try:
-        return _array(pc.cast(text, pa.float64())) if decimal == "." and text.type in _TEXT else None
+        pc.cast(text[:100], pa.float64())  # Arrow is slow to give up on a long column
+        return _array(pc.cast(text, pa.float64()))
     except pa.ArrowInvalid:
         return None
 
@@ -145,8 +161,9 @@ def _cast(text: pa.Array, decimal: str) -> NDArray[np.float64] | None:
 def _parse(text: pa.Array, decimal: str) -> NDArray[np.float64]:
     if (plain := _cast(text, decimal)) is not None:
         return plain
+    infinite = _found(text, notation.INFINITE)
     units = pc.extract_regex(text, f"(?P<unit>{notation.UNIT})")
-    if not units.null_count and len(units.field("unit").unique()) == 1:
+    if units.null_count == infinite.sum() and len(units.drop_null().field("unit").unique()) == 1:
         text = pc.utf8_trim_whitespace(
             pc.replace_substring_regex(text, notation.UNIT, "", max_replacements=1)
         )
@@ -157,12 +174,12 @@ def _parse(text: pa.Array, decimal: str) -> NDArray[np.float64]:
         readable &= ~doubtful | (readable & ~doubtful & _found(text, f"[{grouping}]")).any()
     text = pc.replace_substring_regex(pc.if_else(readable, text, None), f"[{grouping}{notation.SPACERS}]", "")
     text = pc.replace_substring(pc.replace_substring(text, decimal, "."), notation.MINUS, "-")
-    return _array(pc.cast(text, pa.float64()))
+    return np.where(infinite, np.inf, _array(pc.cast(text, pa.float64())))
 
 
 def _found(text: pa.Array, pattern: str) -> Mask:
     return _array(pc.match_substring_regex(text, pattern).fill_null(False))
 
 
-def _array(values: pa.Array) -> NDArray[Any]:
+def _array(values: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
     return np.array(values.to_numpy(zero_copy_only=False))

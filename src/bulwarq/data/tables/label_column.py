@@ -10,7 +10,7 @@ from bulwarq.data.limits import MAX_CLASSES
 from bulwarq.data.names import folded, listed, quoted
 from bulwarq.data.tables.cells import Cells
 from bulwarq.data.tables.table import Chunk, Table
-from bulwarq.errors import InputError, LimitError
+from bulwarq.errors import InputError, LimitError, option
 from bulwarq.text import counted
 
 _NAMES = re.compile(r"(class )?labels?|class(es)?|target")
@@ -40,8 +40,10 @@ def read_labels(cells: Cells, *, for_training: bool) -> Labels:
             f"Classes must recur, and number at most {MAX_CLASSES:,}. {_advice(table, others)}"
         )
     if not cells.n_distinct:
-        raise InputError(f"{what} is empty in every row. Fill it, or name another column with --label.")
-    labels = _classes(cells)
+        raise InputError(
+            f"{what} is empty in every row. Fill it, or name another column with {option('label')}."
+        )
+    labels = _classes(cells, for_training)
     if len(empty := np.flatnonzero(labels.codes == NONE)):
         table.notes.append(
             f"Left out {counted(len(empty), 'row')} with no label "
@@ -50,15 +52,16 @@ def read_labels(cells: Cells, *, for_training: bool) -> Labels:
     return labels
 
 
-def _classes(cells: Cells) -> Labels:
+def _classes(cells: Cells, for_training: bool) -> Labels:
     values, unread = cells.parsed
     numbered = np.isfinite(values)
     if not unread.any() and not _has_fractions(cells) and numbered.any():  # so that 1 is 1.0 and 1e+00
         labels, codes = Labels.of(cells.numbers()[numbered], cells.name), np.full(len(values), NONE)
         codes[numbered] = labels.codes
         return Labels(codes, labels.names)
-    codes, levels = cells.levels(cells.table.notes)
-    if 10 * unread.sum() < numbered.sum() and len(set(codes[unread])) == unread.sum():  # a class would recur
+    codes, levels = cells.levels(merge=for_training)
+    is_stray = 10 * unread.sum() < numbered.sum() and len(set(codes[unread])) == unread.sum()
+    if for_training and is_stray:  # a class would recur
         cells.refuse(unread, "is not a number, though the other labels are")
     return Labels(codes, levels)
 
@@ -81,4 +84,4 @@ def _candidates(table: Table, chunk: Chunk, among: Iterable[int]) -> list[int]:
 def _advice(table: Table, candidates: list[int]) -> str:
     names = [table.header[place] for place in candidates] or table.header
     kind = "candidates" if candidates else "columns"
-    return f"Pass --label with a name, or a position from 0. The {kind} are {listed(names, 30)}."
+    return f"Pass {option('label')} with a name, or a position from 0. The {kind} are {listed(names, 30)}."

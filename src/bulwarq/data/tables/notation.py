@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterable
 
 from bulwarq.data.names import quoted
-from bulwarq.errors import InputError
+from bulwarq.errors import InputError, option
 
 EMPTY = ("", "?", "NA", "na", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "NULL", "null")
+INFINITE = "^[-+]?(?:[iI]nf(?:inity)?|INF(?:INITY)?|∞)$"
 MINUS = "\N{MINUS SIGN}"
 UNIT = "[$€£¥%]"
 SPACERS = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
@@ -29,11 +30,12 @@ def either_way(mark: str) -> str:
 
 
 _NUMBERS = {mark: re.compile(number(mark)) for mark in ".,"}
+_ANY_NUMBER = re.compile("|".join([number("."), number(","), INFINITE]))
 
 
 def is_number(cell: str) -> bool:
     """Whether a cell is a number under either decimal mark."""
-    return any(pattern.match(_bare(cell)) for pattern in _NUMBERS.values())
+    return bool(_ANY_NUMBER.match(_bare(cell)))
 
 
 def decimal_mark(cells: Iterable[str], name: str, *, doubt_points: bool) -> str:
@@ -48,7 +50,8 @@ def decimal_mark(cells: Iterable[str], name: str, *, doubt_points: bool) -> str:
     if doubtful and not any(votes.values()):
         raise InputError(
             f"{name} has numbers such as {quoted(doubtful)}, where the mark could start the decimals or "
-            "group the thousands. Say which mark starts the decimals: --decimal . or --decimal ,"
+            f"group the thousands. Say which mark starts the decimals: {option('decimal', '.')} or "
+            f"{option('decimal', ',')}"
         )
     return max(votes, key=votes.__getitem__)
 

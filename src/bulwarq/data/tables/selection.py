@@ -1,45 +1,56 @@
 """Choosing which of a new table's columns to train on, and as what."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bulwarq.data.labels import NONE, Labels
-from bulwarq.data.limits import MAX_CATEGORIES
-from bulwarq.data.names import Key, Keys, folded, listed, places, quoted
-from bulwarq.data.samples import Mask, Samples
+from bulwarq.data.limits import MAX_CATEGORIES, check_resolution
+from bulwarq.data.names import folded, listed, quoted
+from bulwarq.data.options import ReadOptions
+from bulwarq.data.samples import Samples
 from bulwarq.data.tables.cells import Cells
 from bulwarq.data.tables.label_column import find_label, read_labels
-from bulwarq.data.tables.table import Table, unnamed
-from bulwarq.errors import InputError, LimitError
+from bulwarq.data.tables.notation import EMPTY
+from bulwarq.data.tables.table import Table
+from bulwarq.errors import InputError, LimitError, option
 
-_ID_NAMES = re.compile(r"(.* )?(uu)?id|index( level \d+)?|idx|unnamed: \d+|#|n[or]\.?|row( (no\.?|number))?")
+Values = NDArray[np.float64]
+
+_ID_NAMES = re.compile(r"(.* )?(uu)?id|index level \d+|unnamed: \d+")
+_COUNTER_NAMES = re.compile(r"column \d+|index|idx|#|n[or]|row( (no|number))?")
 _QUANTITY = r"^[-+(<>~$€£¥ ]*[0-9][0-9.,' ]*[^0-9]{0,8}$"  # such as 12 kg, $3 or <0.5
 _FEW = 20  # values, up to which a column can pass for categories
-_COPY = 0.98  # the share of rows past which a column is taken to follow from the label
+_CHANCE = 0.01  # a likeness to the label that luck gives more often than this shows nothing
 
 
-def select(table: Table, label: Key | None, ignore: Keys) -> Samples:
+def select(table: Table, options: ReadOptions) -> Samples:
     """Read the whole table. Every column that is left out gets a note."""
-    ignored = set(places(ignore, table.header, "column"))
-    kept = [place for place in range(len(table.header)) if place not in ignored]
-    given = None if label is None else places([label], table.header, "column")[0]
-    if given in ignored:
-        raise InputError(f"Column {label!r} is both the label and ignored. Choose one.")
+    used, kept = table.without(options.ignore), table.places(options.keep)
+    given = None if options.label is None else table.places(options.label)[0]
+    ignored = sorted(set(table.places(options.ignore)))
+    if clash := [place for place in ignored if place == given or place in kept]:
+        role = "the label" if clash[0] == given else "kept"
+        raise InputError(f"Column {quoted(table.header[clash[0]])} is both {role} and ignored. Choose one.")
     if ignored:
-        table.notes.append(f"Ignored {listed([table.header[place] for place in sorted(ignored)])}.")
+        table.notes.append(f"Ignored {listed([table.header[place] for place in ignored])}.")
     chunk = table.whole()
-    target = find_label(table, chunk, kept) if given is None else given
-    labels = read_labels(Cells(table, chunk, target), for_training=True)
-    kept.remove(target)
-    x, names, levels = np.empty((len(kept), len(chunk.lines)), np.float32), list[str](), {}
-    for cells in (Cells(table, chunk, place) for place in kept):
-        if column := _feature(cells, labels):
-            x[len(names)], categories = column
-            names.append(cells.name)
-            if categories:
-                levels[cells.name] = categories
+    target = find_label(table, chunk, used) if given is None else given
+    labels = read_labels(
+        _with_words(Cells(table, chunk, target), target in kept, is_label=True), for_training=True
+    )
+    used.remove(target)
+    x, names, levels = np.empty((len(used), len(chunk.lines)), np.float32), list[str](), {}
+    for place in used:
+        if isinstance(column := _feature(Cells(table, chunk, place), labels, place in kept), str):
+            table.notes.append(f"Left out {quoted(table.header[place])}: {column}.")
+            continue
+        x[len(names)], categories = column
+        names.append(table.header[place])
+        if categories:
+            levels[names[-1]] = categories
     if not names:
         raise InputError(
             " ".join([f"{table.name} has no column to train on besides its label.", *table.notes])
@@ -57,51 +68,71 @@ def select(table: Table, label: Key | None, ignore: Keys) -> Samples:
     )
 
 
-def _feature(cells: Cells, labels: Labels) -> tuple[NDArray[np.float64], tuple[str, ...]] | None:
-    """Return a column's values and its categories, or None if it must not be trained on."""
-    notes, name = cells.table.notes, quoted(cells.name)
-    categories: tuple[str, ...] = ()
-    if _holds_numbers(cells):
+def _feature(cells: Cells, labels: Labels, kept: bool) -> tuple[Values, tuple[str, ...]] | str:
+    """Return a column's values and its categories, or else the reason to leave it out."""
+    name, ignore, keep = quoted(cells.name), option("ignore", cells.name), option("keep", cells.name)
+    notes, categories = cells.table.notes, tuple[str, ...]()
+    if cells.place not in cells.table.categorical and _holds_numbers(cells):
         values = cells.numbers()
-    elif cells.mostly_distinct(_FEW):
-        notes.append(f"Left out {name}: its text differs in most rows, so it names rows and not categories.")
-        return None
+        cells.refuse(
+            np.isfinite(values) & (np.abs(values) > np.finfo(np.float32).max), "is too large for float32"
+        )
+    elif cells.mostly_distinct(_FEW) and not kept:
+        return f"its text differs in most rows, so it names rows. To train on it, pass {keep}"
     elif cells.n_distinct > MAX_CATEGORIES:
         raise LimitError(
             f"Column {name} has {cells.n_distinct:,} categories, and the limit is {MAX_CATEGORIES:,}. "
-            "Group them, or pass the column to --ignore."
+            f"Group them, or pass {ignore}."
         )
     else:
-        codes, categories = cells.levels(notes)
+        codes, categories = _with_words(cells, kept, is_label=False).levels(merge=True)
         values = np.where(codes == NONE, np.nan, codes)
-    filled = ~np.isnan(values)
+    if not (filled := np.isfinite(values)).any():
+        return "it is empty"
     present = values if filled.all() else values[filled]
-    likeness, one_to_one = _likeness(values, labels.codes, filled & (labels.codes != NONE))
-    whole = not categories and (np.floor(present) == present).all()
-    serial = whole and _looks_serial(present, cells.name)
-    if not filled.any():
-        reason = "it is empty"
-    elif likeness > _COPY and one_to_one:
-        reason = "it is the label under other names" + (
-            f", in {likeness:.1%} of rows" if likeness < 1 else ""
+    if not kept:
+        distinct = np.unique(present)
+        n_classes = _classes_told(present, distinct, labels.codes, labels.codes[filled])
+        whole = not categories and len(present) >= 5 and (np.floor(distinct) == distinct).all()
+        if n_classes == len(distinct) == len(labels.names):
+            return f"it is the label under other names. To train on it, pass {keep}"
+        if n_classes and categories:
+            raise InputError(
+                f"Each category of {name} belongs to a single class, so it may give the label away. Pass "
+                f"{ignore} to leave it out, or {keep} if it is known before the label is."
+            )
+        if whole and _numbers_rows(present, distinct, cells):
+            return f"it only numbers the rows. To train on it, pass {keep}"
+        if n_classes:
+            notes.append(
+                f"Each value of {name} belongs to a single class. If it gives the label away, pass {ignore}."
+            )
+        elif whole and _looks_serial(present, distinct):
+            notes.append(f"{name} looks like an identifier, but is trained on. If it is one, pass {ignore}.")
+    check_resolution(present, f"Column {name}")
+    return values, categories
+
+
+def _with_words(cells: Cells, kept: bool, *, is_label: bool) -> Cells:
+    """Take words like NA for values if kept, among codes such as EU, or as a common class."""
+    if kept:
+        return replace(cells, literal=EMPTY[1:])
+    if not cells.parsed[1].any() or not (cells.coded[0] == NONE).any():
+        return cells
+    spelt = replace(cells, literal=EMPTY[1:])
+    uses = {word: spelt.matching(f"^{word}$").mean() for word in ("NA", "na", "NULL", "null")}
+    among_codes = cells.matching("^[A-Z]{2,4}$").any()
+    words = [
+        word
+        for word, use in uses.items()
+        if (is_label and use >= 0.05) or (use and word == "NA" and among_codes)
+    ]
+    if words:
+        cells.table.notes.append(
+            f"Read {listed(words)} in column {quoted(cells.name)} as a value. "
+            "If it stands for a missing value, empty those cells."
         )
-    elif whole and _numbers_rows(present, cells.name):
-        reason = "it only numbers the rows"
-    elif serial and cells.name == unnamed(cells.place):
-        reason = "it looks like an identifier. To train on it, give it a name in a header"
-    else:
-        if serial:
-            notes.append(
-                f"{name} looks like an identifier, but is trained on. If it is one, pass it to --ignore."
-            )
-        if likeness > _COPY:
-            notes.append(
-                f"{name} follows from the label in {likeness:.1%} of rows, but is trained on. "
-                "If it gives the answer away, pass it to --ignore."
-            )
-        return values, categories
-    notes.append(f"Left out {name}: {reason}.")
-    return None
+    return replace(cells, literal=words)
 
 
 def _holds_numbers(cells: Cells) -> bool:
@@ -109,46 +140,45 @@ def _holds_numbers(cells: Cells) -> bool:
     values, unread = cells.parsed
     if not unread.any():
         return True
-    n_numbers, n_text = np.count_nonzero(~np.isnan(values)), unread.sum()
+    n_numbers, n_text = np.count_nonzero(np.isfinite(values)), unread.sum()
     if cells.n_distinct > _FEW:
         return bool(2 * (n_numbers + (unread & cells.matching(_QUANTITY)).sum()) > n_numbers + n_text)
-    uses = np.bincount(cells.levels()[0][unread])
+    uses = np.bincount(cells.coded[0][unread])
     return bool(n_numbers > n_text and (10 * n_text < n_numbers or uses[uses > 0].min() < 2))
 
 
-def _likeness(values: NDArray[np.float64], codes: NDArray[np.int64], rows: Mask) -> tuple[float, bool]:
-    """Return the share of rows that have their class's usual value, and whether no classes share one.
-
-    The share is 0 for a column with many values, or with the same usual value in every class.
-    """
-    if not rows.all():
-        values, codes = values[rows], codes[rows]
-    distinct, n_classes = np.unique(values), codes.max(initial=0) + 1
-    if not 1 < len(distinct) <= 2 * n_classes or len(distinct) == len(values):
-        return 0, False
-    counts = np.zeros((n_classes, len(distinct)), np.int64)
-    np.add.at(counts, (codes, distinct.searchsorted(values)), 1)
-    usual = counts[counts.any(1)].argmax(1)
-    return (counts.max(1).sum() / len(values) if len(set(usual)) > 1 else 0), len(set(usual)) == len(usual)
-
-
-def _numbers_rows(values: NDArray[np.float64], name: str) -> bool:
-    """Whether whole numbers never repeat and leave few gaps, or mostly differ and are named as an ID."""
-    if len(values) < 5:
-        return False
-    distinct = np.unique(values)
-    gapless = len(distinct) == len(values) and np.ptp(distinct) < 1.1 * len(values)
-    return bool(gapless or (_is_id_name(name) and len(distinct) > 0.5 * len(values)))
+def _classes_told(
+    values: Values, distinct: Values, all_codes: NDArray[np.int64], codes: NDArray[np.int64]
+) -> int:
+    """Count the classes of a column's values, if each value has just one, and not by luck. Else give 0."""
+    if len(distinct) > min(MAX_CATEGORIES, len(values) // 2):
+        return 0
+    # The first rows settle nearly every column, at little cost.
+    for n_rows in (1000, len(values)):
+        labelled = codes[:n_rows] != NONE
+        places, classes = distinct.searchsorted(values[:n_rows][labelled]), codes[:n_rows][labelled]
+        class_of = np.full(len(distinct), NONE)
+        class_of[places] = classes
+        if (class_of[places] != classes).any():
+            return 0
+    counts, sizes = np.bincount(all_codes[all_codes != NONE]), np.bincount(places)
+    luck = ((counts / counts.sum()) ** sizes[sizes > 0, None]).sum(1).prod()
+    return len(np.unique(classes)) if luck < _CHANCE else 0
 
 
-def _looks_serial(values: NDArray[np.float64], name: str) -> bool:
-    """Whether whole numbers seldom repeat and mostly rise. A file sorted by a measurement does that too."""
-    if len(values) < 10:
+def _numbers_rows(values: Values, distinct: Values, cells: Cells) -> bool:
+    """Values alone cannot tell an identifier from a measurement, so the name, or its lack, must agree."""
+    name = folded(re.sub("(?<=[a-z])(?=[A-Z])|-", " ", cells.name))
+    if _ID_NAMES.fullmatch(name):
+        return 2 * len(distinct) > len(values)
+    is_frame_index = cells.table.named and name == "column 0"
+    counts = len(distinct) == len(values) and (is_frame_index or np.ptp(distinct) < 1.1 * len(values))
+    return bool(counts and _COUNTER_NAMES.fullmatch(name))
+
+
+def _looks_serial(values: Values, distinct: Values) -> bool:
+    """Whether whole numbers seldom repeat, and leave few gaps or mostly rise."""
+    if len(values) < 10 or len(distinct) <= 0.8 * len(values):
         return False
     steps = np.diff(values)
-    steady = max((steps >= 0).mean(), (steps <= 0).mean()) > 0.75
-    return bool(_is_id_name(name) or (steady and len(np.unique(values)) > 0.8 * len(values)))
-
-
-def _is_id_name(name: str) -> bool:
-    return bool(_ID_NAMES.fullmatch(folded(re.sub("(?<=[a-z])(?=[A-Z])|-", " ", name))))
+    return bool(np.ptp(distinct) < 1.1 * len(values) or max((steps >= 0).mean(), (steps <= 0).mean()) > 0.75)

@@ -1,9 +1,10 @@
 """A table that is read a chunk at a time."""
 
+import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,43 +12,20 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from bulwarq.data.limits import check_shape
-from bulwarq.data.names import quoted, tidy
+from bulwarq.data.names import Keys, places, quoted, tidy
+from bulwarq.data.samples import Mask
 from bulwarq.errors import InputError
+from bulwarq.text import counted
 
 _CHUNK_ROWS, _CHUNK_CELLS = 2**13, 2**19
-_CODEC = pa.Codec("zstd")
+_SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|average|mean):?")
 
 
-class PackedText(NamedTuple):
-    """Cells, compressed. What a column means is known only at its last row, so all its text must wait."""
+class Chunk(NamedTuple):
+    """Consecutive rows."""
 
-    content: bytes
-    size: int
-
-    @classmethod
-    def of(cls, cells: list[str]) -> Self:
-        joined = "\0".join(cells).encode()  # neither a text file that we accept nor a sheet can hold a zero
-        return cls(_CODEC.compress(joined, asbytes=True), len(joined))
-
-
-def _unpacked(texts: Sequence[PackedText]) -> pa.Array:
-    joined = b"\0".join(_CODEC.decompress(*text, asbytes=True) for text in texts)
-    return pc.split_pattern(pa.array([joined], pa.large_string()), "\0").values
-
-
-@dataclass(frozen=True)
-class Chunk:
-    """Consecutive rows, as blocks that each hold a piece of every column."""
-
-    blocks: list[Sequence[pa.Array | PackedText]]
+    cells: pa.Table
     lines: NDArray[np.int64]  # where the user will find each row
-
-    def pieces(self, place: int) -> Iterator[pa.Array]:
-        """Yield a column in pieces that are worth a call each, however short a wide table's blocks are."""
-        step = max(1, _CHUNK_ROWS * len(self.blocks) // max(len(self.lines), 1))
-        for start in range(0, len(self.blocks), step):
-            parts = [block[place] for block in self.blocks[start : start + step]]
-            yield _unpacked(parts) if isinstance(parts[0], PackedText) else pa.concat_arrays(parts)
 
 
 @dataclass(frozen=True)
@@ -61,18 +39,52 @@ class Table:
     decimal: str = "."
     unit: str = "row"  # what `Chunk.lines` counts
     notes: list[str] = field(default_factory=list)
+    is_grid: bool = False  # text or a sheet, in which people leave blank rows and add totals
+    categorical: Collection[int] = ()  # the columns that the file declares to be categories
+
+    def places(self, keys: Keys) -> list[int]:
+        """Return the positions of the columns that a user names."""
+        return places(keys, self.header, "column")
+
+    def without(self, keys: Keys) -> list[int]:
+        """Return the positions of all the other columns."""
+        return sorted(set(range(len(self.header))).difference(self.places(keys)))
 
     def whole(self) -> Chunk:
-        """Read all the rows."""
-        chunks, n_rows = [], 0
-        for chunk in self.chunks:
-            chunks.append(chunk)
-            n_rows += len(chunk.lines)
+        """Read all the rows that are not blank."""
+        chunks, n_rows, n_blank = [], 0, 0
+        for cells, lines in self.chunks:
+            if self.is_grid and (blank := blank_rows(cells)).any():
+                cells, lines, n_blank = cells.filter(~blank), lines[~blank], n_blank + int(blank.sum())
+            chunks.append(Chunk(cells, lines))
+            n_rows += len(lines)
             check_shape((n_rows, len(self.header)), self.name)
         if not n_rows:
             raise InputError(f"{self.name} has a header but no rows.")
-        blocks = [block for chunk in chunks for block in chunk.blocks]
-        return Chunk(blocks, np.concatenate([chunk.lines for chunk in chunks]))
+        if n_blank:
+            self.notes.append(f"Skipped {counted(n_blank, 'blank row')}.")
+        cells, lines = pa.concat_tables(c.cells for c in chunks), np.concatenate([c.lines for c in chunks])
+        if self.is_grid and _is_summary([column[-1].as_py() for column in cells.columns]):
+            raise InputError(
+                f"Row {lines[-1]} of {self.name} sums up the others, and is not a sample. Remove it."
+            )
+        return Chunk(cells, lines)
+
+
+def blank_rows(cells: pa.Table) -> Mask:
+    """Return a mask of the rows of text that hold nothing but spaces."""
+    blank = np.ones(len(cells), bool)
+    for column in cells.itercolumns():
+        blank &= pc.binary_length(pc.utf8_trim_whitespace(column)).to_numpy() == 0
+        if not blank.any():
+            break
+    return blank
+
+
+def _is_summary(cells: list[str]) -> bool:
+    """A class may well be called "average", so only "total" is taken for a summary in a full row."""
+    first = next(filter(str.strip, cells), "").strip().lower()
+    return bool(_SUMMARY.fullmatch(first)) and ("total" in first or not all(map(str.strip, cells)))
 
 
 def chunk_rows(width: int) -> int:

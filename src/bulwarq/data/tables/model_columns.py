@@ -7,41 +7,46 @@ from dataclasses import replace
 import numpy as np
 
 from bulwarq.data.labels import NONE
-from bulwarq.data.names import Key, Keys, Lookup, as_keys, listed, places
+from bulwarq.data.names import Keys, Lookup, as_keys, listed
+from bulwarq.data.options import ReadOptions
 from bulwarq.data.samples import Samples
 from bulwarq.data.schema import Schema
 from bulwarq.data.tables.cells import Cells
 from bulwarq.data.tables.label_column import find_label, read_labels
 from bulwarq.data.tables.table import Chunk, Table, unnamed
-from bulwarq.errors import InputError
+from bulwarq.errors import InputError, option
 from bulwarq.text import counted
 
 
-def labelled(table: Table, schema: Schema, label: Key | None, ignore: Keys) -> Samples:
+def labelled(table: Table, schema: Schema, options: ReadOptions) -> Samples:
     """Return the model's columns and the labels, for the whole table."""
     chunk = table.whole()
-    target = None if label is None else places([label], table.header, "column")[0]
-    if (found := _by_name(table, schema, ignore)) is None:
+    target = None if options.label is None else table.places(options.label)[0]
+    if (found := _by_name(table, schema, options.ignore)) is None:
         if target is None and schema.label is None:
-            target = find_label(table, chunk, _without(table, ignore))
-        found, target = _by_position(table, schema, _without(table, ignore), target, needs_label=True)
+            target = find_label(table, chunk, table.without(options.ignore))
+        found, target = _by_position(table, schema, table.without(options.ignore), target, needs_label=True)
     elif target is None:
         target = _finder(table)(schema.label) if schema.label else None
     if target is None:
-        target = find_label(table, chunk, [place for place in _without(table, ()) if place not in found])
+        target = find_label(table, chunk, [place for place in range(len(table.header)) if place not in found])
     _note_unused(table, schema, {*found, target})
-    labels = read_labels(Cells(table, chunk, target), for_training=False)
-    return replace(_samples(table, chunk, schema, found), labels=labels, notes=tuple(table.notes))
+    labels = read_labels(Cells(table, chunk, target, schema.class_names), for_training=False)
+    samples = _samples(table, chunk, schema, found)
+    if not schema.columns and (gaps := ~np.isfinite(samples.x)).any():
+        index = gaps.any(0).argmax()
+        problem = "is empty or infinite, and this model was not trained with a rule to fill it"
+        Cells(table, chunk, found[index]).refuse(gaps[:, index], problem)
+    return replace(samples, labels=labels, notes=tuple(table.notes))
 
 
-def unlabelled(table: Table, schema: Schema, label: Key | None, ignore: Keys) -> Iterator[Samples]:
+def unlabelled(table: Table, schema: Schema, options: ReadOptions) -> Iterator[Samples]:
     """Yield the model's columns, a chunk at a time."""
-    if (found := _by_name(table, schema, ignore)) is None:
-        target = None if label is None else places([label], table.header, "column")[0]
-        found, _ = _by_position(table, schema, _without(table, ignore), target, needs_label=False)
+    if (found := _by_name(table, schema, options.ignore)) is None:
+        target = None if options.label is None else table.places(options.label)[0]
+        found, _ = _by_position(table, schema, table.without(options.ignore), target, needs_label=False)
     _note_unused(table, schema, set(found))
-    for chunk in table.chunks:
-        yield _samples(table, chunk, schema, found)
+    return (_samples(table, chunk, schema, found) for chunk in table.chunks if len(chunk.lines))
 
 
 def _wanted(schema: Schema) -> tuple[str, ...]:
@@ -103,13 +108,8 @@ def _by_position(
     raise InputError(
         f"{table.name} has {counted(len(kept), 'column')} to match by position, but the model reads "
         f"{len(names)}{', and needs a label' if needs_label and target is None else ''}. "
-        "Give the file a header, or name the others with --label and --ignore."
+        f"Give the file a header, or name the others with {option('label')} and {option('ignore')}."
     )
-
-
-def _without(table: Table, ignore: Keys) -> list[int]:
-    ignored = set(places(ignore, table.header, "column"))
-    return [place for place in range(len(table.header)) if place not in ignored]
 
 
 def _note_unused(table: Table, schema: Schema, used: Collection[int]) -> None:
@@ -122,14 +122,12 @@ def _samples(table: Table, chunk: Chunk, schema: Schema, found: Sequence[int]) -
     names, levels = _wanted(schema), {}
     x = np.empty((len(found), len(chunk.lines)), np.float32)
     for index, place in enumerate(found):
-        cells = Cells(table, chunk, place)
-        if schema.columns and schema.columns[index].categories:
+        categories = schema.columns[index].categories if schema.columns else ()
+        cells = Cells(table, chunk, place, categories)
+        if categories:
             codes, levels[names[index]] = cells.levels()
             x[index] = np.where(codes == NONE, np.nan, codes)
         else:
-            x[index] = cells.numbers()
-        if not schema.columns:
-            cells.refuse(
-                np.isnan(x[index]), "is empty, and this model was not trained with a rule to fill it"
-            )
+            with np.errstate(over="ignore"):  # a number too large for float32 counts as infinite
+                x[index] = cells.numbers()
     return Samples(x.T, names=names, levels=levels, header=table.header)

@@ -1,0 +1,107 @@
+"""From a table's columns to a model's features. All that is fitted comes from the training rows."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bulwarq.data.labels import NONE, recoded
+from bulwarq.data.limits import check_shape
+from bulwarq.data.names import Lookup, listed, quoted
+from bulwarq.data.pixels import image_shape
+from bulwarq.data.samples import Mask, Samples
+from bulwarq.data.schema import Column, Schema
+from bulwarq.errors import InputError, option
+from bulwarq.text import counted
+
+
+def fit_columns(samples: Samples, train: Mask) -> tuple[Column, ...]:
+    """Find each column's categories, and what will stand in for its empty cells."""
+    if samples.x.ndim > 2:
+        return tuple(Column(name=name, fill=0) for name in samples.names)
+    columns = []
+    for name, cells in zip(samples.names, samples.x.T, strict=True):
+        values = cells[train & np.isfinite(cells)]
+        if not len(values):
+            raise InputError(
+                f"Column {quoted(name)} is empty in every training row. Pass {option('ignore', name)}."
+            )
+        if levels := samples.levels.get(name):
+            counts = np.bincount(values.astype(np.int64))
+            seen = tuple(levels[code] for code in np.flatnonzero(counts))
+            columns.append(Column(name=name, fill=levels[counts.argmax()], categories=seen))
+        else:
+            median = float(np.median(values))
+            columns.append(Column(name=name, fill=round(median) if _is_flag(values) else median))
+    return tuple(columns)
+
+
+def find_flags(x: NDArray[np.float32], schema: Schema) -> list[int]:
+    """Return the numeric features that hold just 0 and 1. No small step changes a flag, so none is tried."""
+    if x.ndim > 2 or (schema.ranges and not schema.columns):  # a model made from arrays is as it was told
+        return []
+    possible = (x.min(0) == 0) & (x.max(0) == 1)
+    if schema.columns:
+        possible &= [
+            column.fill in (0, 1) and not column.categories
+            for column in schema.columns
+            for _ in column.feature_names
+        ]
+    if schema.ranges:
+        possible &= np.isin(schema.ranges, (0, 1)).all(0)
+    flags = [feature for feature in np.flatnonzero(possible).tolist() if _is_flag(x[:, feature])]
+    return [] if flags and not schema.columns and image_shape(x) else flags
+
+
+def _is_flag(values: NDArray[Any]) -> bool:
+    return bool(((values == 0) | (values == 1)).all())
+
+
+class Encoder:
+    """Turns tables into features, and keeps count of what it had to fill or did not know."""
+
+    def __init__(self, schema: Schema) -> None:
+        self.schema, self._columns = schema, schema.columns
+        self._starts = np.cumsum([0, *(len(column.feature_names) for column in schema.columns)])
+        self._empty, self._infinite, self._unseen = np.zeros((3, len(schema.columns)), np.int64)
+
+    def __call__(self, samples: Samples) -> NDArray[np.float32]:
+        if not (self._columns and samples.names) or samples.x.ndim > 2:  # they are features already
+            return np.require(samples.x, requirements=["C", "W"]).reshape(-1, *self.schema.input_shape)
+        shape = (len(samples.x), int(self._starts[-1]))
+        check_shape(shape, "With a feature for each category, the table")
+        features = np.zeros(shape, np.float32)
+        for place, (column, cells) in enumerate(zip(self._columns, samples.x.T, strict=True)):
+            empty, start = ~np.isfinite(cells), self._starts[place]
+            if empty.any():
+                self._empty[place] += np.isnan(cells).sum()
+                self._infinite[place] += np.isinf(cells).sum()
+            if not column.categories:
+                features[:, start] = np.where(empty, column.fill, cells)
+                continue
+            lookup = Lookup(column.categories, self.schema.simplify_name)
+            levels = (*samples.levels[column.name], str(column.fill))
+            known = [NONE if code is None else code for code in map(lookup, levels)]
+            codes = recoded(np.where(empty, len(levels) - 1, cells).astype(np.int64), known)
+            rows = np.flatnonzero(codes != NONE)
+            features[rows, start + codes[rows]] = 1
+            self._unseen[place] += len(codes) - len(rows)
+        return features
+
+    def notes(self) -> Iterator[str]:
+        """Report the counts so far."""
+        for counts, noun in ((self._empty, "empty cell"), (self._infinite, "infinite cell")):
+            if counts.any():
+                yield (
+                    f"Filled {counted(counts.sum(), noun)} with the training rows' median or commonest "
+                    f"category, in {self._where(counts)}."
+                )
+        if self._unseen.any():
+            yield (
+                f"{counted(self._unseen.sum(), 'cell')} named a category that no training row has, and set "
+                f"none of the known ones, in {self._where(self._unseen)}."
+            )
+
+    def _where(self, counts: NDArray[np.int64]) -> str:
+        return listed([self._columns[place].name for place in np.flatnonzero(counts).tolist()])
