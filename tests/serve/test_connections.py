@@ -92,7 +92,8 @@ def test_more_stalled_clients_than_descriptors_lock_no_one_out_and_log_nothing(m
                 assert status(connect(port, b"".join(query()))) == 200
         finally:
             process.send_signal(signal.SIGINT)
-        assert (process.stderr.read(), process.wait()) == ("", 0)
+        log = [line for line in process.stderr if "compiling its engine" not in line]  # on a cold cache
+        assert (log, process.wait()) == ([], 0)
 
 
 def test_the_longest_wait_is_cut_short_but_never_a_query_that_is_running(model, connect, monkeypatch):
