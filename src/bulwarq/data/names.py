@@ -26,7 +26,7 @@ def folded(text: str) -> str:
 
 def caseless(text: str) -> str:
     """Do as `folded` does, but keep accents. Codes such as Aa and AA also keep their case."""
-    letters = re.sub("[\u200b\ufeff]", "", tidy(text).casefold())
+    letters = re.sub("[\u200b\ufeff]", "", unicodedata.normalize("NFKC", text).casefold())
     return " ".join(letters.replace("_", " ").split()).rstrip(".") if len(text) > 2 else text
 
 
