@@ -32,6 +32,10 @@ def test_rows_of_empty_cells_keep_their_place_and_empty_lines_are_no_rows(saved,
     assert ("Filled 6 empty cells" in said, "Filled 2 infinite cells" in said) == (True, True)
 
 
+def test_a_last_column_that_is_empty_throughout_is_still_a_column(saved, schema):
+    assert read(saved("1,\n2,\n"), schema)[0].tolist() == [[a, schema.columns[1].fill] for a in (1, 2)]
+
+
 def test_an_empty_row_of_a_sheet_keeps_its_place(tmp_path, schema):
     book = openpyxl.Workbook()
     for row in (["a", "b"], [1, 11], [], [2, 12], [], [None, None]):

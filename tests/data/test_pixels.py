@@ -65,6 +65,7 @@ def test_other_wide_tables_stay_columns(values):
 
 def test_a_user_can_say_what_a_table_holds():
     assert bq.load_data(table(GREY), keep="v0").x_train.shape[1:] == (144,)
+    assert bq.load_data(table(GREY), fixed="v13").schema.fixed_features == (13,)
     wide = GREY[:, :4]
     assert_same_rows(bq.load_data(table(wide), image_size=(4, 12)), bq.load_data((wide, Y)))
 

@@ -7,8 +7,11 @@ import openpyxl
 import pandas as pd
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import bulwarq as bq
+from bulwarq.data.options import ReadOptions
 from bulwarq.data.tables import delimited
 from bulwarq.data.tables import table as table_module
 from bulwarq.errors import FileError, InputError
@@ -114,6 +117,26 @@ def test_lines_are_counted_past_blank_ones_and_cells_with_line_breaks(saved):
         bq.load_data(saved(f"x,note,label\n{rows}1.5x,c,1\n"))
 
 
+@given(
+    st.lists(st.lists(st.text('a1 ,;"\né', max_size=5), min_size=2, max_size=2), max_size=12),
+    st.sampled_from([0, 1]),
+    st.sampled_from(["\n", "\r\n"]),
+)
+def test_cells_come_back_as_pandas_wrote_them(tmp_path_factory, rows, quoting, ending):
+    frame = pd.DataFrame([["x", "y"]] * 30 + rows, columns=["first", "second"]).assign(n="7")
+    path = tmp_path_factory.getbasetemp() / "written.csv"
+    path.write_bytes(csv(frame, quoting=quoting, lineterminator=ending).encode())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(delimited, "_BLOCK", 100)
+        cells = delimited.read_delimited(path, ReadOptions()).whole().cells
+    assert cells.to_pandas().to_numpy().tolist() == frame.to_numpy().tolist()
+
+
+def test_times_of_day_are_not_taken_for_libsvm(saved):
+    path = saved("".join(f"{row % 2} 9:{10 + row % 3} 17:45 {row}.5\n" for row in range(20)), "shifts.txt")
+    assert bq.load_data(path, label=0).schema.n_features == 5
+
+
 def test_a_file_from_numpy(birds, saved):
     table = birds[["song", "mass"]].assign(label=np.arange(90) % 2)
     data = bq.load_data(saved(numbers(table)))
@@ -217,6 +240,7 @@ def test_the_label_is_taken_only_if_there_is_one_candidate(birds):
     ("options", "message"),
     [
         ({"label": "species"}, "no column 'species'.*'wing length'"),
+        ({"label": ["class", "mass"]}, "no column"),
         ({"label": 5}, "position from 0 to 4"),
         ({"label": "song"}, "Classes must recur.*'forêt', 'class'"),
         ({"label": "class", "ignore": [4]}, "both the label and ignored"),

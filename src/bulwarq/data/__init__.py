@@ -3,7 +3,7 @@
 from bulwarq.data.csv_output import csv_text
 from bulwarq.data.dataset import Dataset
 from bulwarq.data.inputs import read_inputs
-from bulwarq.data.loading import load_audit_data, load_data
+from bulwarq.data.loader import load_audit_data, load_data
 from bulwarq.data.moves import column_moves
 from bulwarq.data.schema import Schema
 

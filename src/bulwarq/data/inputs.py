@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bulwarq.data.conversion import shaped, with_images
 from bulwarq.data.features import Encoder
-from bulwarq.data.names import Key, Keys, listed
+from bulwarq.data.names import Key, Keys, as_keys, listed
 from bulwarq.data.options import ReadOptions
 from bulwarq.data.readers.images import Images
 from bulwarq.data.samples import Samples
@@ -36,7 +36,9 @@ def read_inputs(
     Columns are matched by name. `label` and `ignore` set columns aside where a file has no header.
     """
     check_schema(schema)
-    return Inputs(source, schema, ReadOptions(label, ignore, (), decimal, encoding, schema.column_names))
+    return Inputs(
+        source, schema, ReadOptions(label, as_keys(ignore), (), decimal, encoding, schema.column_names)
+    )
 
 
 class Inputs:

@@ -37,9 +37,9 @@ def column_moves(schema: Schema, x: ArrayLike, adversarial: ArrayLike) -> tuple[
     for name, categories in columns:
         sizes = steps[:, start : start + (len(categories) or 1)].amax(1)
         span = schema.ranges[1][start] - schema.ranges[0][start] if schema.ranges and not categories else None
-        mean, largest, share = float(sizes.mean()), float(sizes.max()), float((sizes > 0).double().mean())
+        mean, largest, fraction = float(sizes.mean()), float(sizes.max()), float((sizes > 0).double().mean())
         moves.append(
-            Move(name=name, mean=mean, largest=largest, share_moved=share, span=span, fixed=start in fixed)
+            Move(name=name, mean=mean, largest=largest, share_moved=fraction, span=span, fixed=start in fixed)
         )
         start += len(categories) or 1
     return tuple(moves)

@@ -1,17 +1,17 @@
 """What a user can tell the readers about a file."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from bulwarq.data.names import Key, Keys, as_keys
+from bulwarq.data.names import Key
 from bulwarq.errors import InputError, option
 
 
 @dataclass(frozen=True)
 class ReadOptions:
     label: Key | None = None
-    ignore: Keys = ()
-    keep: Keys = ()
+    ignore: Sequence[Key] = ()
+    keep: Sequence[Key] = ()
     decimal: str | None = None
     encoding: str | None = None
     expected: Collection[str] = ()  # names of columns, which mark a row as the header for certain
@@ -28,7 +28,7 @@ class ReadOptions:
 
     def refuse_columns(self, name: str) -> None:
         """Refuse options that would have no effect on a source that is not a table."""
-        if self.label is not None or as_keys(self.ignore) or as_keys(self.keep):
+        if self.label is not None or self.ignore or self.keep:
             raise InputError(
                 f"{option('label')}, {option('ignore')} and {option('keep')} choose among a file's columns, "
                 f"and {name} has its own labels. Leave them out."

@@ -8,8 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from bulwarq.data.bundled import BUNDLED
 from bulwarq.data.downloads import DOWNLOADS, downloaded, is_plus_minus
 from bulwarq.data.labels import as_column
@@ -18,7 +16,7 @@ from bulwarq.data.options import ReadOptions
 from bulwarq.data.readers.access import is_hidden, open_bytes, reading
 from bulwarq.data.readers.arrays import array_reader
 from bulwarq.data.readers.images import Images, find_images
-from bulwarq.data.readers.memory import from_memory
+from bulwarq.data.readers.memory import as_array, from_memory
 from bulwarq.data.readers.parts import Arrays, from_named_arrays
 from bulwarq.data.samples import Samples
 from bulwarq.data.symbols import SIGNS
@@ -30,7 +28,7 @@ if TYPE_CHECKING:
 Source = Any  # a path, a name, a DataFrame, arrays or a torch Dataset
 
 _TEXT = (".csv", ".tsv", ".tab", ".data", ".dat", ".txt")
-_LIBSVM_LINE = re.compile(rb"(?m)^[-+]?[\d.]+( +\d+:[-+.\deE]+){2}")
+_LIBSVM_LINE = re.compile(rb"[-+.\deE]+(\s+\d+:[-+.\deE]+)*")  # a label, and index:value pairs
 _KINDS = "CSV, TSV, .data, xlsx, Parquet, ARFF, LIBSVM, npz, HDF5, .mat and IDX files, and images"
 
 
@@ -62,7 +60,7 @@ def _is_frame(source: Source) -> bool:
 
 
 def _with_labels(frame: Any, labels: Any) -> Any:
-    column = as_column(np.asarray(labels))
+    column = as_column(as_array(labels, "y"))
     if "label" in frame.columns or column.shape != (len(frame),):
         raise InputError(
             f"(x, y) needs one label for each of {len(frame):,} rows, and no column 'label' in x."
@@ -118,8 +116,9 @@ def _table_reader(path: Path) -> "Callable[[Path, ReadOptions], Table]":
         if path.name.lower().endswith(suffixes):
             return reader
     with open_bytes(path) as file:  # LIBSVM's files have no suffix of their own
-        if _LIBSVM_LINE.search(file.read(2**14)):
-            return formats.read_libsvm
+        lines = [line for _ in range(20) if (line := file.readline(2**24).partition(b"#")[0].strip())]
+    if any(b":" in line for line in lines) and all(map(_LIBSVM_LINE.fullmatch, lines)):
+        return formats.read_libsvm
     if path.name.lower().removesuffix(".gz").endswith(_TEXT):
         return delimited.read_delimited
     raise FileError(f"Cannot tell from its name what {path} holds. Bulwarq reads {_KINDS}.")

@@ -19,11 +19,12 @@ _STROKES = np.array(  # [sign, stroke, end, (x, y)] on a canvas from -1 to 1
 
 
 def symbols() -> Samples:
-    """Draw the four signs of the plus-minus data set, each turned, shifted, thickened and dimmed."""
+    """Draw the four signs of the plus-minus data set, each rotated, shifted, thickened and dimmed."""
     random, n = np.random.default_rng(0), _N_TRAIN + _N_TEST
     y = np.concatenate([random.permutation(size) % len(SIGNS) for size in (_N_TRAIN, _N_TEST)])
-    turn, shift = np.exp(1j * random.uniform(-0.2, 0.2, n)), random.uniform(-0.15, 0.15, (n, 2)) @ [1, 1j]
-    ends = (_STROKES @ [1, 1j])[y] * turn[:, None, None] + shift[:, None, None]
+    rotation = np.exp(1j * random.uniform(-0.2, 0.2, n))
+    shift = random.uniform(-0.15, 0.15, (n, 2)) @ [1, 1j]
+    ends = (_STROKES @ [1, 1j])[y] * rotation[:, None, None] + shift[:, None, None]
     axis = (np.arange(_SIDE) + 0.5) * 2 / _SIDE - 1
     offset = (axis + 1j * axis[:, None]).ravel() - ends[..., :1]
     stroke = ends[..., 1:] - ends[..., :1]

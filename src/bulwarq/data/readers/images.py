@@ -23,6 +23,7 @@ from bulwarq.text import counted
 
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
+_ORIENTATION = 0x0112  # its tag in EXIF
 _GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "F")
 
 
@@ -88,10 +89,8 @@ class Images:
         with self._opener() as opener:
             for name in files:
                 with self._image(opener, name) as image:
-                    turned = (
-                        image.format != "PNG" and image.getexif().get(0x0112, 1) > 4
-                    )  # stored on its side
-                    sizes[image.size if turned else image.size[::-1]] += 1
+                    on_its_side = image.format != "PNG" and image.getexif().get(_ORIENTATION, 1) > 4
+                    sizes[image.size if on_its_side else image.size[::-1]] += 1
                     modes.add(image.mode)
         size = size or sizes.most_common(1)[0][0]
         return size if modes.issubset(_GREY_MODES) else (3, *size)

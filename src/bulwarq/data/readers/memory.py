@@ -36,7 +36,7 @@ def from_memory(source: object) -> Samples:
         values for name, values in source.items() if role_of(str(name)) == "inputs"
     ):
         check_same_columns(first, second)
-    arrays = {str(name): _array(values, str(name)) for name, values in source.items()}
+    arrays = {str(name): as_array(values, str(name)) for name, values in source.items()}
     return from_named_arrays(arrays, "the arrays")
 
 
@@ -46,8 +46,8 @@ def _from_torch(dataset: Any) -> Samples:
     inputs, labels = list[NDArray[Any]](), list[NDArray[Any]]()
     for item in items:
         x, *rest = item if isinstance(item, tuple | list) else (item,)
-        inputs.append(_array(x, "An item"))
-        labels.extend(_array(label, "A label") for label in rest[:1])
+        inputs.append(as_array(x, "An item"))
+        labels.extend(as_array(label, "A label") for label in rest[:1])
         check_shape((len(dataset) if indexed else len(inputs), *inputs[0].shape), "The data set")
     samples = from_memory({"x": inputs} | ({"y": labels} if labels else {}))
     names = getattr(dataset, "classes", None)  # as torchvision's data sets have
@@ -58,7 +58,7 @@ def _from_torch(dataset: Any) -> Samples:
     )
 
 
-def _array(values: Any, name: str) -> NDArray[Any]:
+def as_array(values: Any, name: str) -> NDArray[Any]:
     if isinstance(values, torch.Tensor):
         values = as_tensor(values, name).detach().cpu()
         values = (values.float() if values.is_floating_point() else values).numpy()

@@ -126,9 +126,8 @@ def _parsed(block: Block, delimiter: str, body: Body) -> Chunk:
     )
     starts = first + np.arange(len(cells) + len(misfits))
     if len(starts) != text.count("\n"):  # some cell holds a line break
-        starts = np.cumsum([first, *(row.count("\n") for row in re.findall(_row_pattern(delimiter), text))])[
-            :-1
-        ]
+        heights = [row.count("\n") for row in re.findall(_row_pattern(delimiter), text)]
+        starts = np.cumsum([first, *heights[:-1]])
     lines = np.delete(starts, list(misfits))
     if body.n_cells > body.width and not (blank := blank_rows(cells.select(names[body.width :]))).all():
         row = int(blank.argmin())

@@ -66,6 +66,8 @@ def from_grid(
     n_cells = Counter(map(len, below or [header])).most_common(1)[0][0]
     widest = max(map(_extent, below), default=0)  # leaves out trailing columns that hold nothing
     width = max(_extent(header), min(widest, n_cells) if delimiter else widest)
+    if not named and width < len(options.expected) <= n_cells:
+        width = n_cells  # a model's last columns are empty in these rows
     if not named:
         notes.append("Found no header, so columns are known by position, from 0.")
     elif delimiter and len(header) == width - 1:

@@ -7,13 +7,13 @@ from dataclasses import replace
 import numpy as np
 
 from bulwarq.data.labels import NONE
-from bulwarq.data.names import Keys, Lookup, as_keys, listed
+from bulwarq.data.names import Key, Lookup, listed
 from bulwarq.data.options import ReadOptions
 from bulwarq.data.samples import Samples
 from bulwarq.data.schema import Schema
 from bulwarq.data.tables.cells import Cells
 from bulwarq.data.tables.label_column import find_label, read_labels
-from bulwarq.data.tables.table import Chunk, Table, unnamed
+from bulwarq.data.tables.table import Chunk, Table, free_text, unnamed
 from bulwarq.errors import InputError, option
 from bulwarq.text import counted
 
@@ -21,7 +21,7 @@ from bulwarq.text import counted
 def labelled(table: Table, schema: Schema, options: ReadOptions) -> Samples:
     """Return the model's columns and the labels, for the whole table."""
     chunk = table.whole()
-    target = None if options.label is None else table.places(options.label)[0]
+    target = table.place(options.label)
     if (found := _by_name(table, schema, options.ignore)) is None:
         if target is None and schema.label is None:
             target = find_label(table, chunk, table.without(options.ignore))
@@ -37,14 +37,16 @@ def labelled(table: Table, schema: Schema, options: ReadOptions) -> Samples:
         index = gaps.any(0).argmax()
         problem = "is empty or infinite, and this model was not trained with a rule to fill it"
         Cells(table, chunk, found[index]).refuse(gaps[:, index], problem)
+    del chunk
+    free_text()
     return replace(samples, labels=labels, notes=tuple(table.notes))
 
 
 def unlabelled(table: Table, schema: Schema, options: ReadOptions) -> Iterator[Samples]:
     """Yield the model's columns, a chunk at a time."""
     if (found := _by_name(table, schema, options.ignore)) is None:
-        target = None if options.label is None else table.places(options.label)[0]
-        found, _ = _by_position(table, schema, table.without(options.ignore), target, needs_label=False)
+        kept, target = table.without(options.ignore), table.place(options.label)
+        found, _ = _by_position(table, schema, kept, target, needs_label=False)
     _note_unused(table, schema, set(found))
     return (_samples(table, chunk, schema, found) for chunk in table.chunks if len(chunk.lines))
 
@@ -68,14 +70,14 @@ def _is_unnamed(name: str) -> bool:
     return bool(re.fullmatch(r"column \d+", name))
 
 
-def _by_name(table: Table, schema: Schema, ignore: Keys) -> list[int] | None:
+def _by_name(table: Table, schema: Schema, ignore: Sequence[Key]) -> list[int] | None:
     """Return where the model's columns are, or None if the table or the model has no names for them."""
     if not table.named:
         return None
     names, find = _wanted(schema), _finder(table)
     found = [place for name in names if (place := find(name)) is not None]
     if len(set(found)) == len(names):
-        if clash := [str(key) for key in as_keys(ignore) if find(str(key)) in found]:
+        if clash := [str(key) for key in ignore if find(str(key)) in found]:
             raise InputError(f"The model reads {listed(clash)}, so it cannot be ignored. Train without it.")
         return found
     if all(map(_is_unnamed, names)) or all(map(str.isdecimal, table.header)):

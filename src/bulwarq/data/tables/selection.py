@@ -14,7 +14,7 @@ from bulwarq.data.samples import Samples
 from bulwarq.data.tables.cells import Cells
 from bulwarq.data.tables.label_column import find_label, read_labels
 from bulwarq.data.tables.notation import EMPTY
-from bulwarq.data.tables.table import Table
+from bulwarq.data.tables.table import Table, free_text
 from bulwarq.errors import InputError, LimitError, option
 
 Values = NDArray[np.float64]
@@ -29,7 +29,7 @@ _CHANCE = 0.01  # a likeness to the label that luck gives more often than this s
 def select(table: Table, options: ReadOptions) -> Samples:
     """Read the whole table. Every column that is left out gets a note."""
     used, kept = table.without(options.ignore), table.places(options.keep)
-    given = None if options.label is None else table.places(options.label)[0]
+    given = table.place(options.label)
     ignored = sorted(set(table.places(options.ignore)))
     if clash := [place for place in ignored if place == given or place in kept]:
         role = "the label" if clash[0] == given else "kept"
@@ -51,6 +51,8 @@ def select(table: Table, options: ReadOptions) -> Samples:
         names.append(table.header[place])
         if categories:
             levels[names[-1]] = categories
+    del chunk
+    free_text()
     if not names:
         raise InputError(
             " ".join([f"{table.name} has no column to train on besides its label.", *table.notes])

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from bulwarq.data.limits import check_shape
-from bulwarq.data.names import Keys, places, quoted, tidy
+from bulwarq.data.names import Key, Keys, places, quoted, tidy
 from bulwarq.data.samples import Mask
 from bulwarq.errors import InputError
 from bulwarq.text import counted
@@ -45,6 +45,9 @@ class Table:
     def places(self, keys: Keys) -> list[int]:
         """Return the positions of the columns that a user names."""
         return places(keys, self.header, "column")
+
+    def place(self, key: Key | None) -> int | None:
+        return None if key is None else self.places([key])[0]
 
     def without(self, keys: Keys) -> list[int]:
         """Return the positions of all the other columns."""
@@ -85,6 +88,11 @@ def _is_summary(cells: list[str]) -> bool:
     """A class may well be called "average", so only "total" is taken for a summary in a full row."""
     first = next(filter(str.strip, cells), "").strip().lower()
     return bool(_SUMMARY.fullmatch(first)) and ("total" in first or not all(map(str.strip, cells)))
+
+
+def free_text() -> None:
+    """Make Arrow hand back the memory of a table that has been read, which it would keep for itself."""
+    pa.default_memory_pool().release_unused()
 
 
 def chunk_rows(width: int) -> int:

@@ -63,7 +63,7 @@ def load_data(
     size = (image_size, image_size) if isinstance(image_size, Integral) else image_size
     options, name = validated(_Options, seed=seed, stratify=stratify, image_size=size), source_name(source)
     expected = [label] if isinstance(label, str) and not label.lstrip("-").isdecimal() else []
-    reading = ReadOptions(label, ignore, as_keys(keep), decimal, encoding, expected)
+    reading = ReadOptions(label, as_keys(ignore), as_keys(keep), decimal, encoding, expected)
     if like is None:
         samples = _new_samples(source, reading, classes, options.image_size)
     elif classes is None and image_size is None:
@@ -100,7 +100,7 @@ def load_audit_data(
     They are a source's own test part, or else all its rows, less any that the model may have been trained
     on. A note says which. A file that is scored whole leaves no training rows.
     """
-    options, name = ReadOptions(label, ignore, (), decimal, encoding), source_name(source)
+    options, name = ReadOptions(label, as_keys(ignore), (), decimal, encoding), source_name(source)
     samples = labelled_like(source, schema, options, for_training=False)
     labels = samples.require_labels(name)
     test, note = unseen_rows(samples, labels, schema.splits, name)
@@ -162,7 +162,7 @@ def _fitted(samples: Samples, labels: Labels, train: Mask, pixels: bool, *, clas
 def _with_fixed(schema: Schema, x: Tensor, fixed: Keys) -> tuple[Schema, list[str]]:
     """Fix the features that the user marks, every category and every flag. Return a note on the flags."""
     names = schema.feature_names or numbered(schema.n_features)
-    if schema.columns and not schema.source_shape:
+    if schema.columns and schema.source_shape in (None, schema.input_shape):
         marked = {schema.header[place] for place in places(fixed, schema.header, "column")}
         owners = [column for column in schema.columns for _ in column.feature_names]
         added = [
