@@ -32,6 +32,10 @@ def test_rows_of_empty_cells_keep_their_place_and_empty_lines_are_no_rows(saved,
     assert ("Filled 6 empty cells" in said, "Filled 2 infinite cells" in said) == (True, True)
 
 
+def test_the_blank_row_below_a_title_is_not_answered(saved, schema):
+    assert read(saved("Survey,\n,\n1,11\n2,12\n"), schema)[0].tolist() == [[1, 11], [2, 12]]
+
+
 def test_a_last_column_that_is_empty_throughout_is_still_a_column(saved, schema):
     assert read(saved("1,\n2,\n"), schema)[0].tolist() == [[a, schema.columns[1].fill] for a in (1, 2)]
 

@@ -60,8 +60,7 @@ def from_grid(
     if start:
         title = next(filter(str.strip, sample[0][1]))
         notes.append(f"Skipped {counted(start, unit)} above the table, from {quoted(title)}.")
-    above = sample[: start + named]
-    below = [cells for _, cells in sample[len(above) :]]
+    below = [cells for _, cells in sample[start + named :]]
     header = [cell.removeprefix("# ") for cell in sample[start][1]] if named else []  # as NumPy writes it
     n_cells = Counter(map(len, below or [header])).most_common(1)[0][0]
     widest = max(map(_extent, below), default=0)  # leaves out trailing columns that hold nothing
@@ -73,9 +72,9 @@ def from_grid(
     elif delimiter and len(header) == width - 1:
         header = ["", *header]  # R leaves out the name of its column of row names
         notes.append("The header is one name short, so the first column is taken to have none.")
-    first_line = above[-1][0] + 1 if above else 1
-    if above and delimiter:
-        first_line += "".join(above[-1][1]).count("\n")
+    first_line = sample[start][0] if start or named else 1  # blank rows count, unless they follow a title
+    if named:
+        first_line += 1 + ("".join(sample[start][1]).count("\n") if delimiter else 0)
     marked = {cell: None for cells in below for cell in cells if "," in cell or "." in cell}
     return Table(
         name,
