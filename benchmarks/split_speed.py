@@ -20,7 +20,7 @@ def count_circuits(folder):
     stiq = bq.train_split(data, "stiq", epochs=1)
     stiq.on(device).loss(x, y).backward()
     a_row = (device.spent.circuits - sealed) // len(x)
-    total = a_row * len(data.x_train) * stiq.recipe().epochs
+    total = a_row * len(data.x_train) * stiq.schedule().epochs
     print(f"Sealed: {sealed:,} circuits.")
     print(f"STIQ: {a_row} a row an epoch, {total:,} in all: {total / sealed:,.0f}x.")
 

@@ -5,4 +5,15 @@ Names load on first use, so importing the package costs nothing. `__init__.pyi` 
 
 import lazy_loader
 
+from bulwarq import results
+
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+
+def _as_html(result: object) -> str:
+    from bulwarq.notebook import fragment
+
+    return fragment(result)
+
+
+results.as_html = _as_html

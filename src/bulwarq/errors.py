@@ -10,8 +10,8 @@ def option(name: str, value: object = None) -> str:
     """Spell an option as its reader would type it: `ignore='id'` in Python, `--ignore id` in a shell."""
     if not on_command_line.get():
         return f"{name}={'' if value is None else repr(value)}"
-    flag = f"--{name.replace('_', '-')}"
-    return flag if value is None or value is True else f"{flag} {shlex.quote(str(value))}"
+    flag = f"--{'no-' * (value is False)}{name.replace('_', '-')}"
+    return flag if value is None or isinstance(value, bool) else f"{flag} {shlex.quote(str(value))}"
 
 
 class BulwarqError(Exception):
@@ -20,6 +20,10 @@ class BulwarqError(Exception):
 
 class InputError(BulwarqError, ValueError):
     """An argument or a data value breaks a stated rule."""
+
+
+class RowError(InputError):
+    """The values of one row are at fault, so the other rows of its batch could be run without it."""
 
 
 class FileError(BulwarqError):
@@ -36,6 +40,10 @@ class UnsupportedError(BulwarqError):
 
 class TrainingError(BulwarqError):
     """Training cannot go on."""
+
+
+class ThresholdError(BulwarqError, AssertionError):
+    """An audit missed a threshold, or has no evidence that it meets one."""
 
 
 class BackendError(BulwarqError):

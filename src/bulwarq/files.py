@@ -42,6 +42,13 @@ _OPENING_BYTES = 1024
 _drafts: ContextVar[dict[Path, Path]] = ContextVar("drafts")  # each draft, and the file that it will replace
 
 
+def cache_folder() -> Path:
+    """Return the folder for data that can be fetched or made again."""
+    from platformdirs import user_cache_path
+
+    return Path(os.environ.get("BULWARQ_CACHE") or user_cache_path("bulwarq")).expanduser()
+
+
 def write_atomically(path: PathLike, content: bytes, kind: FileKind = ANY_FILE) -> None:
     """Put `content` at `path` in one step, making its folder if needed. A file of another kind is refused."""
     with _writing(path), all_or_none():
@@ -79,9 +86,7 @@ def all_or_none() -> Iterator[None]:
 def check_outputs(outputs: Mapping[Path, FileKind], inputs: Iterable[PathLike | None]) -> None:
     """Before any long work, refuse an output that cannot be written or that would replace an input."""
     sources = [Path(source).expanduser() for source in inputs if source is not None]
-    for output, kind in (
-        outputs if isinstance(outputs, Mapping) else dict.fromkeys(outputs, ANY_FILE)
-    ).items():
+    for output, kind in outputs.items():
         with _writing(output):
             if output.is_file() and any(source.exists() and source.samefile(output) for source in sources):
                 raise FileError(

@@ -1,13 +1,18 @@
 """Checking typed-in and stored settings, with all problems reported at once."""
 
-from functools import cache
-from typing import Annotated, Any, TypeVar, get_origin, get_type_hints
+import inspect
+from collections.abc import Callable, Mapping
+from functools import cache, wraps
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, ParamSpec, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from bulwarq.errors import InputError
 
 M = TypeVar("M", bound=BaseModel)
+P = ParamSpec("P")
+T = TypeVar("T")
 
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
@@ -26,20 +31,54 @@ def validated(model: type[M], /, **values: Any) -> M:
         raise InputError(problems(error)) from None
 
 
-def settle(options: object) -> None:
-    """Check the fields of a frozen dataclass that are `Annotated` with a rule, and keep them in its types."""
+def checked(function: Callable[P, T]) -> Callable[P, T]:
+    """Check the keyword arguments whose annotations hold a rule, and pass them on in those types."""
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        kwargs.update(_checked_values(function, kwargs))
+        return function(*args, **kwargs)
+
+    return call
+
+
+def check_fields(options: object) -> None:
+    """Do the same for the fields of a frozen dataclass."""
     cls: type = type(options)
-    rules = _rules_of(cls)
-    vars(options).update(validated(rules, **{name: vars(options)[name] for name in rules.model_fields}))
+    vars(options).update(_checked_values(cls, vars(options)))
+
+
+def keywords_of(function: Callable[..., Any]) -> dict[str, Any]:
+    """Return the annotation of each keyword-only argument."""
+    hints, arguments = get_type_hints(function, include_extras=True), inspect.signature(function).parameters
+    return {
+        name: hints[name] for name, argument in arguments.items() if argument.kind is argument.KEYWORD_ONLY
+    }
 
 
 @cache
-def _rules_of(cls: type) -> type[Settings]:
-    hints = get_type_hints(cls, include_extras=True)
-    ruled: dict[str, Any] = {
-        name: (hint, ...) for name, hint in hints.items() if get_origin(hint) is Annotated
-    }
-    return create_model(cls.__name__, __base__=Settings, **ruled)
+def _rules_of(owner: Callable[..., Any]) -> dict[str, Any]:
+    """Return the annotations of a function or a class that hold a rule, such as `PositiveInt`."""
+    hints = get_type_hints(owner, include_extras=True)
+    return {name: hint for name, hint in hints.items() if name != "return" and _is_rule(hint)}
+
+
+def _is_rule(hint: Any) -> bool:
+    if get_origin(hint) in (Union, UnionType):
+        return all(_is_rule(member) or member is NoneType for member in get_args(hint))
+    return hint is bool or get_origin(hint) in (Annotated, Literal)
+
+
+def _checked_values(owner: Callable[..., Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    given = {name: values[name] for name in _rules_of(owner) if name in values}
+    result = validated(_model_of(owner), **given)
+    return {name: getattr(result, name) for name in given}
+
+
+@cache
+def _model_of(owner: Callable[..., Any]) -> type[Settings]:
+    fields: dict[str, Any] = {name: (hint, None) for name, hint in _rules_of(owner).items()}
+    return create_model(owner.__name__, __base__=Settings, **fields)
 
 
 def problems(error: ValidationError) -> str:

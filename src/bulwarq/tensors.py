@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bulwarq.errors import InputError
+from bulwarq.errors import InputError, RowError
 
 ArrayLike = Any  # a tensor, a NumPy array, or nested sequences of numbers
 
@@ -31,7 +31,7 @@ def check_finite(values: Tensor, name: str) -> None:
         return
     rows = (~values.isfinite()).reshape(len(values), -1).any(1).nonzero()
     if len(rows):
-        raise InputError(
+        raise RowError(
             f"{name} has NaN or infinite values in {len(rows)} of {len(values)} rows "
             f"(first: row {int(rows[0])}). Remove or fill them."
         )
@@ -46,7 +46,7 @@ def unit_rows(state: Tensor) -> Tensor:
         largest = parts.detach().abs().amax(1, keepdim=True)
         if not largest.all():
             row = int((largest == 0).nonzero()[0, 0])
-            raise InputError(
+            raise RowError(
                 f"Row {row} has only zero amplitudes, so it is no quantum state. Remove or shift it."
             )
         parts = parts / largest

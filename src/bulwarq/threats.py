@@ -107,6 +107,9 @@ class L2(Threat):
     _ball = L2Ball
 
 
+NORMS: dict[str, type[Threat]] = {"linf": Linf, "l2": L2}
+
+
 def check_threat(threat: object) -> None:
     """Refuse a bare eps, a name or anything else in place of a threat."""
     if not isinstance(threat, Threat):

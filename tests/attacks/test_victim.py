@@ -78,7 +78,7 @@ def test_calls_keep_to_the_batch_size_and_may_change_their_input(attack):
         ({"model": lambda rows, weights: rows @ weights}, "missing 1 required"),
         ({"model": lambda rows: torch.full((len(rows),), 2)}, "class numbers, such as 2"),
         ({"seed": -1}, "seed"),
-        ({"model": Wrapped(lambda rows: (rows, rows))}, "returned tuple"),
+        ({"model": Wrapped(lambda rows: (rows, rows))}, "returned a tuple"),
         ({"model": Wrapped(lambda rows: rows * torch.nan)}, "output has NaN"),
     ],
 )

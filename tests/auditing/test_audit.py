@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 import bulwarq as bq
-from bulwarq.auditing import Audit, entry, relative_threat
+from bulwarq.auditing import Audit, relative_threat
+from bulwarq.auditing.fooling import measurement
 from bulwarq.errors import InputError
 
 
@@ -42,7 +43,7 @@ def test_the_bounds_enclose_each_other_and_agree_with_the_parts(result, model, i
 
 
 def test_proved_rows_are_not_attacked(model, iris, mocker):
-    spy = mocker.spy(entry, "evaluate")
+    spy = mocker.spy(measurement, "evaluate")
     result = bq.audit(model, iris, theft=False)
     assert torch.equal(spy.call_args.kwargs["proved"], result.proof.certified)
     assert result.proof.certified.any()
@@ -157,7 +158,6 @@ def test_arguments_of_the_wrong_kind_are_refused(model, iris):
         ((model, iris.x_test), "data is a Tensor"),
         ((model, iris, 0.1), "threat is 0.1"),
         (("m.safetensors", iris), "torch.nn.Module"),
-        ((model, iris, bq.Linf(0.1, scale=0)), "Every feature is fixed"),
     ]:
         with pytest.raises(InputError, match=message):
             bq.audit(*arguments)

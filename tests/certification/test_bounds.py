@@ -17,6 +17,7 @@ from bulwarq.certification.recording import local_copy
 from bulwarq.certification.spectra import spectrum
 from bulwarq.circuits import GATES, Circuit, Slot, op
 from bulwarq.circuits.gates import matrix_of
+from bulwarq.models.outputs import LOGITS
 from tests.certification.toys import Sum, Toy, lead, linear, lowest_on_grid, prove_one, rotation
 
 NORMS = pytest.mark.parametrize("norm", [bq.Linf, bq.L2])
@@ -25,7 +26,7 @@ NORMS = pytest.mark.parametrize("norm", [bq.Linf, bq.L2])
 def bounds_of(model, x, threat):
     """Return each method's bound on class 0's lead, with no slack."""
     x = torch.tensor([x], dtype=torch.float64)
-    form = read_form(local_copy(model), x.shape[1:])
+    form = read_form(local_copy(model), x.shape[1:], LOGITS)
     reach = Reach(form, threat.for_model(model, x).around(x))
     lower, _ = reach.bound(Margins.of(form, torch.tensor([0]), 0, 0.99), x.new_tensor([threat.eps]))
     return dict(zip(METHODS, lower[0].tolist(), strict=True))

@@ -10,6 +10,7 @@ from bulwarq.certification.recording import local_copy
 from bulwarq.certification.trainable import swings_and_turns
 from bulwarq.defenses import Certified, Lipschitz
 from bulwarq.errors import InputError, UnsupportedError
+from bulwarq.models.outputs import LOGITS
 from bulwarq.training import Objective
 from tests.certification.toys import random_model
 
@@ -95,7 +96,7 @@ def test_training_counts_the_same_turn_as_the_proof(wine, n_layers):
     x = wine.x_train[:3]
     ball = share_of_range(wine, 0.1).for_model(model, x).around(x)
     turn = swings_and_turns(model, ball, x.shape[1:], wine.y_train[:3])[1]
-    rates = read_form(local_copy(model), x.shape[1:]).rates
+    rates = read_form(local_copy(model), x.shape[1:], LOGITS).rates
     assert turn.requires_grad
     assert torch.allclose(turn, extent(ball)[1] @ rates.T.float())
 

@@ -13,6 +13,7 @@ from benchmarks.verification import small_model
 from bulwarq.circuits import Circuit, Slot, op
 from bulwarq.results.certification import Certification
 from tests.certification.toys import Toy, lead, linear, lowest_on_grid, margin_of, prove_one, rotation
+from tests.toy_models import Wrapped
 
 
 @pytest.fixture(scope="module")
@@ -129,9 +130,12 @@ def test_a_constant_lead_is_proved_everywhere():
     assert prove_one(rotation(1.0, gain=0.0), [0.5], bq.L2(9)).radius == math.inf
 
 
-@pytest.mark.parametrize(("head", "radius"), [(([[1.0]], -0.5), math.pi / 3), (([[0.5]], 0.5), math.pi / 2)])
+@pytest.mark.parametrize(
+    ("head", "radius"),
+    [(Wrapped(lambda z: z - 0.5), math.pi / 3), (Wrapped(lambda z: (1 + z) / 2), math.pi / 2)],
+)
 def test_a_single_output_is_a_logit_or_a_probability(head, radius):
-    model = Toy(nn.Identity(), rotation().circuit, ["Z"], linear(*head))
+    model = nn.Sequential(Toy(nn.Identity(), rotation().circuit, ["Z"], nn.Identity()), head)
     proof = bq.certify(model, [[0.0], [3.0]], [1, 0], bq.Linf(0.1))
     assert proof.radius.tolist() == pytest.approx([radius, 3 - radius], rel=2e-3)
 

@@ -177,6 +177,7 @@ main("predict m iris --backend disk --shots 1 --budget 150".split())
 
 
 def test_training_on_bundled_data_loads_no_library_that_it_does_not_use():
+    bq.load_data("iris")  # which leaves a copy in the cache
     code = "import sys; from bulwarq.cli import main\ntry: main()\nfinally: print(*sys.modules)"
     words = [sys.executable, "-c", code, "train", "iris", "-o", "m", "--epochs", "1"]
     loaded = subprocess.run(words, capture_output=True, text=True, check=True).stdout.split()

@@ -5,6 +5,7 @@ import math
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pennylane as qml
 import pytest
 import torch
@@ -54,7 +55,7 @@ def test_a_missed_threshold_gives_the_cause_that_applies(bulwarq):
     audit = "audit", "m", "iris", *QUICK, "--min-certified-accuracy"
     assert "Even with no attack" in bulwarq(*audit, 1, code=1).err
     failed = bulwarq(*audit, 0.01, code=1).err
-    assert f"{report().robustness.no_proof} Train with --defense certified" in failed
+    assert f"{report().robustness.no_proof} Train with the certified defence" in failed
 
 
 def test_an_earlier_model_is_not_scored_on_another_file_that_it_was_trained_on(bulwarq):
@@ -115,7 +116,7 @@ def test_each_kind_of_model_trains(bulwarq, kind):
 
 
 def test_predict_gives_a_row_for_each_row_in_order(bulwarq, model, table, monkeypatch):
-    monkeypatch.setattr("bulwarq.cli.predict._ROWS_A_CALL", 7)
+    monkeypatch.setattr("bulwarq.cli.predict._ROWS_PER_CALL", 7)
     header, *body = rows(bulwarq("predict", model, table).out)
     loaded = bq.load(model)
     expected = loaded(torch.cat(list(read_inputs(table, loaded.schema)))).softmax(1).detach()
@@ -295,3 +296,19 @@ def test_a_threshold_is_suggested_only_where_none_was_given(bulwarq):
     words = "audit", "m", "iris", "--eps", 0.001, "--no-theft", "--out", "r"
     assert "--min-certified-accuracy" in bulwarq(*words).out
     assert "--min-certified-accuracy" not in bulwarq(*words, "--min-certified-accuracy", 0.5).out
+
+
+def test_collapsed_training_saves_nothing_and_the_default_learns_the_rare_class(bulwarq):
+    random = np.random.default_rng(1)
+    rare = np.arange(1000) % 25 == 0
+    x = random.normal(size=(1000, 2)) + np.outer(rare, [2, 0])
+    Path("t.csv").write_text(
+        "a,b,label\n" + "".join(f"{a},{b},{'xy'[int(y)]}\n" for (a, b), y in zip(x, rare, strict=True))
+    )
+    train = "train", "t.csv", "--model", "fourier", "--defense", "adversarial", "--epochs", 10, "-o", "m"
+    assert "Training collapsed" in bulwarq(*train, "--no-balance", code=2).err
+    assert not Path("m").exists()
+    assert "Saved m." in bulwarq(*train).err
+    bulwarq("audit", "m", "t.csv", "--max-rows", 30, *QUICK)
+    assert [row.n_samples for row in report().evaluation.per_class] == [22, 8]
+    assert report().evaluation.per_class[1].clean_accuracy >= 0.5

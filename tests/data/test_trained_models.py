@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import bulwarq as bq
 from bulwarq.data import Schema, column_moves, csv_text, load_audit_data, read_inputs
+from bulwarq.data.scored_rows import without_repeats
 from bulwarq.errors import InputError
 from tests.data.samples import assert_same_rows, notes, row_set
 
@@ -100,8 +101,7 @@ def test_the_training_part_of_a_source_is_not_scored():
     schema = bq.load_data(parts := (x[:200], y[:200], x[200:], y[200:])).schema
     assert len(load_audit_data(parts, schema).x_test) == len(load_audit_data(parts[2:], schema).x_test) == 100
     for n_rows in (200, 50):
-        with pytest.raises(InputError, match="only rows that the model may have been trained on"):
-            load_audit_data((x[:n_rows], y[:n_rows]), schema)
+        assert without_repeats(load_audit_data((x[:n_rows], y[:n_rows]), schema))[1]
 
 
 @pytest.mark.parametrize("digits", [1, 3, 5])

@@ -8,7 +8,7 @@ from bulwarq.attacks import ascend
 from bulwarq.attacks.problem import Goal, cross_entropy_loss
 from bulwarq.defenses import Adversarial, Certified, GaussianNoise, Lipschitz, Trades
 from bulwarq.errors import InputError, UnsupportedError
-from bulwarq.models.base import Recipe
+from bulwarq.models.recipe import Schedule
 from bulwarq.models.seeding import seeded
 from bulwarq.training import Objective
 from tests.small_data import blobs
@@ -68,7 +68,7 @@ def test_trades_adds_the_divergence_to_the_clean_loss():
 def test_the_attack_keeps_to_the_ramp_the_bounds_and_the_fixed_features(kind, progress, reach):
     model, seen = linear(3), []
     model.bounds, model.fixed_features = (0, 1), (2,)
-    Objective()(model, X, Y)  # the first call also finds out what the output is
+    model.outputs = bq.models.Outputs("logits")  # or the first call would run it to find out
     model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach()[-len(X) :]))
     kind(bq.Linf(0.2), ramp=0.5)(model, X, Y, progress)
     points = torch.stack(seen)
@@ -154,7 +154,7 @@ def test_a_sum_averages_the_losses_and_adds_the_penalties():
     expected = (loss_of(attack, model) + loss_of(clean, model)) / 2 + penalty.penalty(model)
     for total in (attack + clean + penalty, attack + (penalty + clean), penalty + attack + clean):
         torch.testing.assert_close(loss_of(total, model), expected)
-        assert total.prepare(model, Recipe()) == attack.prepare(model, Recipe())
+        assert total.prepare(model, Schedule()) == attack.prepare(model, Schedule())
     torch.testing.assert_close(loss_of(penalty + penalty, model), loss_of(Lipschitz(1), model))
 
 

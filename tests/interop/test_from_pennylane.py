@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import bulwarq as bq
 from bulwarq.errors import InputError, UnsupportedError
+from bulwarq.training import Objective
 from tests.interop.layers import Wired, layer
 from tests.interop.tutorial import OneAtATime, looped, value_and_gradients
 
@@ -258,9 +259,9 @@ def test_training_leaves_the_source_alone_until_the_weights_are_taken_back():
     before = copy.deepcopy(source.state_dict())
     model = bq.from_pennylane(source, data)
     assert model.class_names == data.class_names
-    loss = model.loss(data.x_train, data.y_train)
+    loss = Objective()(model, data.x_train, data.y_train)
     bq.train(model, data, epochs=5, seed=0)
-    assert model.loss(data.x_train, data.y_train) < loss
+    assert Objective()(model, data.x_train, data.y_train) < loss
     assert_close(source.state_dict(), before)
     source.load_state_dict(model.source_weights())
     assert_close(source(data.x_test), model(data.x_test))

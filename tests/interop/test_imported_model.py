@@ -13,9 +13,10 @@ from torch.testing import assert_close
 
 import bulwarq as bq
 from bulwarq.errors import BulwarqError, FileError, UnsupportedError
+from bulwarq.models.declaration import class_logits
 from bulwarq.models.listing import Listing
-from bulwarq.models.outputs import class_logits
 from bulwarq.storage import model_file
+from bulwarq.training import Objective
 from tests.interop.layers import Wired, layer
 
 X = torch.rand(6, 3, generator=torch.Generator().manual_seed(0))
@@ -48,7 +49,7 @@ def classifier(*front, outputs=2):
 @pytest.mark.parametrize(("front", "outputs"), [((), 1), ((), 2), ((nn.BatchNorm1d(3), Wired(AFFINE[2])), 3)])
 def test_an_affine_import_is_certified(front, outputs):
     model = classifier(*front, outputs=outputs)
-    y = class_logits(model(X)).argmax(1)
+    y = class_logits(model, X).argmax(1)
     assert bq.certify(model, X, y, bq.Linf(1e-4)).certified.all()
     assert not bq.certify(model, X, (y + 1) % max(2, outputs), bq.Linf(1e-4)).certified.any()
 
@@ -61,7 +62,9 @@ def test_an_amplitude_import_is_certified():
 def test_a_curved_import_is_attacked_but_not_certified():
     model = classifier(nn.Tanh())
     y = model(X).argmax(1)
-    assert model.loss(bq.attacks.PGD(steps=5)(model, X, y, bq.Linf(0.3)), y) > model.loss(X, y)
+    assert Objective()(model, bq.attacks.PGD(steps=5)(model, X, y, bq.Linf(0.3)), y) > Objective()(
+        model, X, y
+    )
     with pytest.raises(UnsupportedError):
         bq.certify(model, X, y, bq.Linf(1e-4))
 

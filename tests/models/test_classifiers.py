@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 import bulwarq as bq
 from bulwarq.errors import InputError, LimitError
-from bulwarq.models.outputs import class_probabilities
 from tests.small_data import accuracy, blobs
 
 IMAGES = blobs((8, 8), bounds=(0, 1))
@@ -129,13 +128,6 @@ def test_amplitude_tells_opposite_rows_apart_and_takes_a_blank_image():
         bq.models.amplitude(blank, n_qubits=6)
 
 
-def test_probabilities_come_from_logits_or_are_kept():
-    shares = torch.tensor([[0.25, 0.75]], dtype=torch.float64)
-    for output in (shares, shares.log() + 2, shares[:, 1].logit()):
-        torch.testing.assert_close(class_probabilities(output), shares)
-    assert class_probabilities(torch.ones(1, 1))[0, 1] == pytest.approx(0.731, abs=1e-3)
-
-
 def test_a_view_shares_the_weights_but_not_the_backend():
     model = bq.models.reuploading(blobs(), n_layers=1)
     view = model.on(bq.Simulator(shots=8, seed=0))
@@ -180,10 +172,9 @@ def test_a_model_is_no_backend():
         model.on(model)
 
 
-@pytest.mark.parametrize("build", [bq.models.fourier, lambda data: bq.train_split(data, "stiq", epochs=1)])
-def test_a_loss_refuses_labels_that_name_no_class(build):
+def test_a_loss_refuses_labels_that_name_no_class():
     data = blobs()
-    model = build(data)
+    model = bq.train_split(data, "stiq", epochs=1)
     for label in (3, -100):  # torch would skip the row of the second
         with pytest.raises(InputError, match=f"y is {label} in row 1"):
             model.loss(data.x_train[:2], [0, label])

@@ -3,13 +3,15 @@ from dataclasses import replace
 import pytest
 
 import bulwarq as bq
+from bulwarq.auditing.fooling import FOOLING
+from bulwarq.auditing.theft import THEFT
 from bulwarq.results.study import Cell, Remark, Study
 from tests.hostile import CLASSES, write_table
 
 
 @pytest.fixture(scope="session")
 def table(tmp_path_factory):
-    path = write_table(tmp_path_factory.mktemp("report") / "table.csv")
+    path = write_table(tmp_path_factory.mktemp("report") / "table.csv", 120)
     return replace(bq.load_data(path, label="kind"), name="</title><script>alert(3)</script>" + "w" * 80)
 
 
@@ -67,6 +69,10 @@ def study():
         name="grid",
         seeds=(0, 1),
         threats={"small": ("linf", 0.05)},
+        sections=[
+            FOOLING.overview,
+            THEFT.overview.model_copy(update={"figures": ("theft_advantage", "thief_accuracy_at_labels")}),
+        ],
         computed=0,
         reused=0,
         failures=(),

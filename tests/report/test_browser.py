@@ -12,8 +12,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from bulwarq.report.html import audit_page, render
-from bulwarq.report.verdict import answers
+from bulwarq.report.html import render
 from bulwarq.results.audit import Invocation
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -78,7 +77,7 @@ def test_every_kind_of_report_loads_cleanly_and_fits_the_window(
     thefts = tuple(each.theft.audits[0] for each in (table_audit, *split_audits.values()))
     demo = image_audit.model_copy(update={"theft": table_audit.theft.model_copy(update={"audits": thefts})})
     audits = {"table": table_audit, "images": image_audit, "demo": demo, **split_audits}
-    pages = {f"{name}.html": audit_page(audit) for name, audit in audits.items()}
+    pages = {f"{name}.html": audit.html() for name, audit in audits.items()}
     pages["study.html"] = render("study_page.html", study=study)
     pages["notebook.html"] = NOTEBOOK + "".join(result._repr_html_() for result, _ in results)
     console, requested, frames = browse(pages)
@@ -91,12 +90,12 @@ def test_every_kind_of_report_loads_cleanly_and_fits_the_window(
 def test_a_command_is_copied_as_it_was_written(browse, split_audits):
     run = Invocation(model="my  model.safetensors", data=("a <b>.csv",), threat=(), new_data=("a <b>.csv",))
     audit = split_audits["stiq"].model_copy(update={"invocation": run})
-    _, _, frames = browse({"page.html": audit_page(audit)})
-    assert [frame["code"] for frame in frames] == [[answer.step.code for answer in answers(audit)]] * 2
+    _, _, frames = browse({"page.html": audit.html()})
+    assert [frame["code"] for frame in frames] == [[answer.step.command for answer in audit.answers]] * 2
 
 
 def test_a_request_would_be_blocked_and_noticed(browse, table_audit):
-    spoilt = audit_page(table_audit).replace("</main>", '<img src="pixel.png"></main>')
+    spoilt = table_audit.html().replace("</main>", '<img src="pixel.png"></main>')
     console, requested, _ = browse({"spoilt.html": spoilt})
     assert "pixel.png" in "".join(console)
     assert requested == {"/spoilt.html"}

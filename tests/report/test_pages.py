@@ -11,9 +11,9 @@ from rich.console import Console
 
 import bulwarq as bq
 from bulwarq.report import comparing, pictures
-from bulwarq.report.html import audit_page, render
+from bulwarq.report.html import render
 from bulwarq.report.terminal import summary
-from bulwarq.results.evaluation import Finding
+from bulwarq.results.finding import Finding
 from bulwarq.text import number, percent, span, visible
 from tests.hostile import CLASSES, COLUMNS
 
@@ -39,7 +39,7 @@ def pixels(uri):
 
 def test_the_verdict_comes_first_and_the_figures_are_the_results(table_audit):
     text, evaluation, theft = (
-        Page(audit_page(table_audit)).text,
+        Page(table_audit.html()).text,
         table_audit.evaluation,
         table_audit.theft.audits[0],
     )
@@ -53,7 +53,7 @@ def test_the_verdict_comes_first_and_the_figures_are_the_results(table_audit):
 
 
 def test_moves_are_in_the_columns_own_units(table_audit, table):
-    text = Page(audit_page(table_audit)).text
+    text = Page(table_audit.html()).text
     reach = 0.1 * float((table.ranges[1] - table.ranges[0])[1])
     move = table_audit.robustness.moves[1]
     assert move.largest == pytest.approx(reach, rel=1e-4)
@@ -62,7 +62,7 @@ def test_moves_are_in_the_columns_own_units(table_audit, table):
 
 
 def test_users_text_stays_text_and_nothing_is_fetched(table_audit, image_audit):
-    for html in (audit_page(table_audit), table_audit._repr_html_(), audit_page(image_audit)):
+    for html in (table_audit.html(), table_audit._repr_html_(), image_audit.html()):
         page = Page(html)
         assert "script" not in [tag for tag, _ in page.tags]
         for _, attributes in page.tags:
@@ -70,12 +70,12 @@ def test_users_text_stays_text_and_nothing_is_fetched(table_audit, image_audit):
             assert all(attributes.get(name, "data:").startswith("data:") for name in ("src", "href"))
         assert "\x1b" not in html
         assert "url(" not in html
-    assert all(visible(name) in Page(audit_page(table_audit)).text for name in CLASSES + COLUMNS)
+    assert all(visible(name) in Page(table_audit.html()).text for name in CLASSES + COLUMNS)
 
 
 def test_markup_and_escape_codes_stay_text_in_a_terminal(table_audit):
     console = Console(file=io.StringIO(), width=200)
-    console.print(summary(table_audit.model_copy(update={"theft": None, "no_theft": CLASSES[2]})))
+    console.print(summary(table_audit.model_copy(update={"theft": None, "no_theft": CLASSES[2]}).answers))
     assert "[bold]$x^$[/]\\x1b[2J" in console.file.getvalue()
 
 
@@ -92,7 +92,7 @@ def test_the_gallery_shows_the_real_inputs_and_answers(image_audit, images):
         assert (redness[moved < x - 0.01] < 0).all()
         assert exhibit.prediction == images.class_names[images.y_test[exhibit.row]]
         assert exhibit.fooled == (exhibit.attacked_prediction != exhibit.prediction)
-    assert "median fidelity" in audit_page(image_audit)
+    assert "median fidelity" in image_audit.html()
 
 
 @pytest.mark.parametrize("shape", [(3, 4, 5), (4, 5, 3), (1, 4, 5), (2, 4, 5), (2, 2, 2, 2), (1,)])
@@ -102,7 +102,7 @@ def test_inputs_of_any_shape_are_shown(shape):
     y = (x.flatten(1).sum(1) > 0).long()
     module = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(x[0].numel(), 1, bias=False))
     torch.nn.init.ones_(module[1].weight)
-    text = Page(audit_page(bq.audit(module, bq.Dataset.from_arrays(x, y, x, y), bq.L2(3)))).text
+    text = Page(bq.audit(module, bq.Dataset.from_arrays(x, y, x, y), bq.L2(3)).html()).text
     is_image = shape in [(3, 4, 5), (4, 5, 3), (1, 4, 5)]
     assert ("What the attacks look like" if is_image else "Which columns the attacks moved") in text
 
@@ -125,7 +125,7 @@ def test_a_printed_result_is_one_line_with_its_figures(table_audit):
 
 def test_only_what_theft_gains_is_drawn_in_red(split_audits):
     for method, audit in split_audits.items():
-        theft, bars = audit.theft.audits[0], audit_page(audit).split("A thief's accuracy</h3>")[1]
+        theft, bars = audit.theft.audits[0], audit.html().split("A thief's accuracy</h3>")[1]
         reds = re.findall(r'class="fooled" style="width: ([\d.]+)%', bars.split("Fooling it")[0])
         gains = [theft.advantage, theft.leak - theft.chance] if method == "stiq" else [theft.advantage]
         assert list(map(float, reds)) == pytest.approx([100 * max(gain, 0) for gain in gains], abs=0.01)

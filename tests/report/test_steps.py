@@ -8,8 +8,10 @@ import pytest
 
 import bulwarq as bq
 from bulwarq.auditing import Audit
+from bulwarq.auditing.fooling import steps
+from bulwarq.auditing.theft.verdict import limit_queries, seal
 from bulwarq.cli import main
-from bulwarq.report import comparing, steps
+from bulwarq.report import comparing
 from tests.hostile import write_table
 
 OWN_MODULE = "import torch\ndef build(): return torch.nn.Linear(4, 3)"
@@ -20,6 +22,10 @@ def run(command):
     with pytest.raises(SystemExit) as ending:
         main(words)
     assert (program, ending.value.code) == ("bulwarq", 0)
+
+
+def prove(audit):
+    return steps.prove(audit, audit.robustness)
 
 
 def audited(words):
@@ -33,15 +39,15 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def test_commands_run_and_keep_the_columns_and_every_earlier_model():
-    write_table(Path("my table.csv"))
+    write_table(Path("my table.csv"), 120)
     columns = "--label kind --ignore site --fixed width"
     run(f"bulwarq train 'my table.csv' {columns} --layers 2 -o sealed.safetensors")
     first = Path("sealed.safetensors").read_bytes()
     audit = audited("sealed.safetensors 'my table.csv' --eps 0.05")
-    for step in steps.harden(audit), steps.prove(audit), steps.seal(audit):
-        run(step.code)
-    run(steps.guard(audit, "").code)
-    run(steps.harden(audited("sealed-hardened.safetensors 'my table.csv'")).code)
+    for step in steps.harden(audit), prove(audit), seal(audit):
+        run(step.command)
+    run(steps.guard(audit, audit.robustness, "").command)
+    run(steps.harden(audited("sealed-hardened.safetensors 'my table.csv'")).command)
     schemas = [bq.load(path).schema for path in Path().glob("*.safetensors")]
     assert [(schema.n_features, schema.fixed_features) for schema in schemas] == [(3, (2,))] * 5
     assert Path("sealed.safetensors").read_bytes() == first
@@ -52,7 +58,7 @@ def test_no_suggestion_replaces_a_file():
     audit = audited("m.safetensors iris")
     for stem in "m-hardened", "m-hardened-2", "certified", "sealed":
         Path(f"{stem}.safetensors").touch()
-    outputs = [step(audit).code.split()[-1] for step in (steps.harden, steps.prove, steps.seal)]
+    outputs = [step(audit).command.split()[-1] for step in (steps.harden, prove, seal)]
     assert outputs == ["m-hardened-3.safetensors", "certified-2.safetensors", "sealed-2.safetensors"]
 
 
@@ -60,26 +66,26 @@ def test_a_study_is_led_to_defences_and_then_to_proofs():
     grid = Path("grid.toml")
     grid.write_text('data.iris = {}\nmodels.fourier.epochs = 1\nthreats.near = {norm = "l2", eps = 0.05}\n')
     step = comparing.next_step(bq.run_study(grid, "out", workers=1))
-    assert step.advice in Path("out/report.html").read_text("utf-8")
-    grid.write_text(grid.read_text() + step.code)
+    assert step.action in Path("out/report.html").read_text("utf-8")
+    grid.write_text(grid.read_text() + step.command)
     study = bq.run_study(grid, "out", workers=1)
     assert (study.reused, study.computed, study.failures) == (2, 2, ())
-    assert '"proof"' in comparing.next_step(study).advice
+    assert '"proof"' in comparing.next_step(study).action
 
 
 def test_a_sealed_model_can_be_hardened_and_served(mocker):
     serving = mocker.patch("bulwarq.serve.Server")
     run("bulwarq split iris -o pair.safetensors")
     audit = audited("pair.safetensors iris")
-    run(steps.harden(audit).code)
-    run(steps.ration(audit).code)
+    run(steps.harden(audit).command)
+    run(limit_queries(audit).command)
     assert bq.load("pair-hardened.safetensors").kind == "sealed"
     assert serving.call_args.kwargs["class_only"]
 
 
 def test_a_module_of_the_users_own_gets_a_command_too():
     Path("mine.py").write_text(OWN_MODULE)
-    run(steps.harden(audited("mine.py:build iris")).code)
+    run(steps.harden(audited("mine.py:build iris")).command)
     assert Path("hardened.safetensors").exists()
 
 
@@ -87,20 +93,20 @@ def test_python_runs_though_no_threat_was_given(table_audit, table_model, table)
     unproved = table_audit.model_copy(
         update={"robustness": table_audit.robustness.model_copy(update={"proof": None})}
     )
-    guard = steps.guard(table_audit, "")
+    guard = steps.guard(table_audit, table_audit.robustness, "")
     for step in (
         guard,
         steps.harden(table_audit),
-        *map(steps.prove, (table_audit, unproved)),
-        steps.seal(unproved),
+        *map(prove, (table_audit, unproved)),
+        seal(unproved),
     ):
         model = copy.deepcopy(table_model)
         names = {"bq": bq, "model": model, "data": table}
-        assert "bq." in step.code
-        exec(step.code, names)
+        assert "bq." in step.command
+        exec(step.command, names)
         assert names["model"] is model
 
 
 def test_nothing_is_to_be_trained_on_test_rows(table_audit):
     test_rows = table_audit.model_copy(update={"data": table_audit.data.model_copy(update={"n_train": 0})})
-    assert [step(test_rows).code for step in (steps.harden, steps.prove)] == ["", ""]
+    assert [step(test_rows).command for step in (steps.harden, prove)] == ["", ""]

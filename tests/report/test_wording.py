@@ -3,10 +3,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bulwarq.report.verdict import answers
 from bulwarq.report.words import threat_in_brief, threat_in_full
 from bulwarq.results.base import Interval, ThreatRecord
-from bulwarq.results.evaluation import Finding
+from bulwarq.results.finding import Finding
 from bulwarq.text import percent, span, visible
 
 
@@ -23,6 +22,10 @@ def test_rounding_never_narrows_an_interval_or_claims_all_or_none(a, b):
     assert (percent(a) == "0%") == (a == 0)
 
 
+def answers(audit):
+    return audit.answers
+
+
 def with_outcomes(audit, *, proved=0, unbroken=0, fooled=0, findings=(), shots=100.0, method="angle"):
     n = proved + unbroken + fooled
     evaluation = {
@@ -31,6 +34,13 @@ def with_outcomes(audit, *, proved=0, unbroken=0, fooled=0, findings=(), shots=1
         "clean_accuracy": 1.0,
         "robust_accuracy": 1 - fooled / n,
         "findings": findings,
+        "labels": torch.arange(n) % 3,
+        "per_class": tuple(
+            row.model_copy(
+                update={"n_samples": n // 3, "clean_accuracy": 1.0, "robust_accuracy": 1 - fooled / n}
+            )
+            for row in audit.evaluation.per_class
+        ),
     }
     outcomes = ("proved",) * proved + ("undecided",) * (n - proved)
     robustness = {
@@ -56,7 +66,7 @@ def with_outcomes(audit, *, proved=0, unbroken=0, fooled=0, findings=(), shots=1
             {"proved": 89, "unbroken": 1, "fooled": 10},
             "Yes, sometimes.",
             "below 89%",
-            "certified_accuracy >=",
+            "min_certified_accuracy=",
         ),
         (
             {"proved": 90, "fooled": 10, "method": "branch and bound"},
@@ -65,14 +75,14 @@ def with_outcomes(audit, *, proved=0, unbroken=0, fooled=0, findings=(), shots=1
             "Adversarial",
         ),
         ({"unbroken": 100}, "Not by these attacks.", "a stronger attack may do more", "Certified"),
-        ({"proved": 100}, "Not on these rows.", "It is proved", "certified_accuracy >="),
+        ({"proved": 100}, "Not on these rows.", "It is proved", "min_certified_accuracy="),
     ],
 )
 def test_the_answer_claims_no_more_than_was_shown(table_audit, outcomes, word, reason, code):
     answer, _ = answers(with_outcomes(table_audit, **outcomes))
     assert answer.word == word
     assert reason in answer.reason
-    assert code in answer.step.code
+    assert code in answer.step.command
 
 
 def test_a_warning_reaches_the_verdict(table_audit):
@@ -94,11 +104,11 @@ def test_a_comparison_is_told_in_the_order_that_it_happened(table_audit):
 
 @pytest.mark.parametrize(
     ("kind", "word"),
-    [("hybrid", "Yes, if it is hosted."), ("stiq", "In part."), ("sealed", "Not from its circuits.")],
+    [("none", "Yes, if it is hosted."), ("stiq", "In part."), ("sealed", "Not from its circuits.")],
 )
 def test_the_theft_answer_follows_the_protection(table_audit, kind, word):
     theft = table_audit.theft
-    theft = theft.model_copy(update={"audits": (theft.audits[0].model_copy(update={"kind": kind}),)})
+    theft = theft.model_copy(update={"audits": (theft.audits[0].model_copy(update={"protection": kind}),)})
     assert answers(table_audit.model_copy(update={"theft": theft}))[1].word == word
 
 
@@ -122,9 +132,9 @@ def test_a_gain_whose_interval_holds_zero_is_not_stated_as_a_fact(table_audit):
     def theft(kind, advantage, low):
         point = own.headline.model_copy(update={"advantage": advantage, "interval": Interval(low, 0.2)})
         curve = own.curves[0].model_copy(update={"points": (point,)})
-        return own.model_copy(update={"kind": kind, "curves": (curve,)})
+        return own.model_copy(update={"protection": kind, "curves": (curve,)})
 
-    audits = theft("hybrid", 0.1, 0.05), theft("stiq", 0.01, -0.02), theft("sealed", 0, 0)
+    audits = theft("none", 0.1, 0.05), theft("stiq", 0.01, -0.02), theft("sealed", 0, 0)
     three = table_audit.model_copy(update={"theft": table_audit.theft.model_copy(update={"audits": audits})})
     reason = answers(three)[1].reason
     assert "10.0 points if unprotected, no clear gain under STIQ and no clear gain if sealed." in reason

@@ -91,6 +91,7 @@ def test_either_side_can_ask_for_the_class_only(pair, owner, client):
 def test_a_model_that_returns_probabilities_keeps_them_beside_a_row_that_overflows(iris):
     model = bq.models.hybrid(iris)
     model.logits = lambda rows: (rows[:, :3] * 1e10 / 1e10).softmax(1)
+    model.outputs = bq.models.Outputs("probabilities")
     good, bad = send(create_app(model), query(), query([1e30, 0, 0, 0]))
     assert list(good.json()["predictions"][0]["probabilities"].values()) == pytest.approx(model([ROW])[0])
     assert (bad.status_code, "overflows" in bad.text) == (422, True)

@@ -45,7 +45,7 @@ def test_no_gradient_is_ordered_unless_one_is_wanted(pair, digits, mode):
 
 
 def test_the_local_simulator_starts_no_thread(pair, digits, monkeypatch):
-    monkeypatch.setattr("bulwarq.models.concurrency.threading", None)
+    monkeypatch.setattr("bulwarq.split.concurrency.threading", None)
     assert accuracy(pair.on(bq.Simulator(shots=1000, seed=0), bq.Simulator()), digits) > 0.85
 
 

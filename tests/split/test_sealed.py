@@ -7,7 +7,7 @@ import torch
 import bulwarq as bq
 from bulwarq.cli.split import split
 from bulwarq.errors import InputError, UnsupportedError
-from bulwarq.models import kernel_head
+from bulwarq.split import kernel_head
 from tests.split.providers import Provider, accuracy
 
 

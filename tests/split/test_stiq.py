@@ -40,7 +40,6 @@ def test_aggregation_of_three_different_shares(digits, outputs, aggregator, form
     model = bq.train_split(digits, "stiq", aggregator=aggregator, outputs=outputs, **options).double()
     own = [share(digits.x_test) for share in model.shares]
     assert len({share.circuit for share in model.shares}) == 3
-    assert model.linear == (outputs == "logits" and aggregator in ("mean", "sum"))
     if outputs == "logits":
         torch.testing.assert_close(model(digits.x_test), formula(*own))
     else:
@@ -65,5 +64,4 @@ def test_the_loss_is_the_papers(digits, divergence, formula):
 
 def test_a_loss_takes_arrays(stiq, digits):
     x, y = digits.x_test, digits.y_test
-    for model in stiq, stiq.shares[0]:
-        assert model.loss(x.numpy(), y.numpy()) == model.loss(x, y)
+    assert stiq.loss(x.numpy(), y.numpy()) == stiq.loss(x, y)

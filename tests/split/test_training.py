@@ -9,6 +9,7 @@ import torch
 
 import bulwarq as bq
 from benchmarks.split_tasks import score, task
+from bulwarq.split import Sealed
 from tests.split.providers import accuracy
 
 
@@ -16,7 +17,7 @@ def test_the_default_is_sealed_and_a_seed_fixes_it(sealed, digits):
     state = torch.get_rng_state()
     same, other = (bq.train_split(digits, seed=seed) for seed in (0, 1))
     assert torch.equal(torch.get_rng_state(), state)
-    assert isinstance(same, bq.models.Sealed)
+    assert isinstance(same, Sealed)
     assert torch.equal(same(digits.x_test), sealed(digits.x_test))
     assert not torch.equal(other.shares[0].weight, sealed.shares[0].weight)
 
@@ -53,7 +54,6 @@ def test_a_linear_model_combines_its_shares_affinely(digits, options):
     model = bq.train_split(digits, n_shares=3, **options).double()
     a, b = (model.expectations(x) for x in (digits.x_test[:5], digits.x_test[5:10]))
     between = [0.3 * one + 0.7 * other for one, other in zip(a, b, strict=True)]
-    assert model.linear
     torch.testing.assert_close(
         model.combine(between), 0.3 * model(digits.x_test[:5]) + 0.7 * model.combine(b)
     )

@@ -13,7 +13,7 @@ import torch
 
 import bulwarq as bq
 from bulwarq.errors import FileError, InputError, UnsupportedError
-from bulwarq.storage.rebuilding import CLASSES
+from bulwarq.kinds import KINDS
 from tests.small_data import blobs
 
 DATA = blobs((7, 7), bounds=(0, 1))
@@ -80,8 +80,8 @@ def test_loading_and_training_import_nothing_heavy(path):
 
 
 def test_a_newer_file_asks_for_an_upgrade(path):
-    rewrite(path, lambda description, _: description.update(format=2, kind="tomorrow", written_by="9.0"))
-    with pytest.raises(FileError, match=r"format 2, from Bulwarq '9\.0'.*Upgrade"):
+    rewrite(path, lambda description, _: description.update(format=3, kind="tomorrow", written_by="9.0"))
+    with pytest.raises(FileError, match=r"format 3, from Bulwarq '9\.0'.*Upgrade"):
         bq.load(path)
 
 
@@ -137,7 +137,7 @@ def test_fuzzed_bytes_are_refused_or_harmless(path):
     assert refused > 590
 
 
-@pytest.mark.parametrize("kind", CLASSES)
+@pytest.mark.parametrize("kind", KINDS)
 def test_fuzzed_descriptions_load_or_get_one_clear_error(kind, path):
     values = [None, -1, 0, 1, 3, 10**12, 10**30, 0.5, "", "x", [], [0], [[1]], {}, True]
     draw, stored = random.Random(kind), Path(__file__).parent / "format-1" / f"{kind}.safetensors"

@@ -7,14 +7,14 @@ import pytest
 import torch
 
 import bulwarq as bq
+from bulwarq.kinds import KINDS
 from bulwarq.storage.model_file import FORMAT
-from bulwarq.storage.rebuilding import CLASSES
 
 HERE = Path(__file__).parent
 
 
 def test_each_kind_has_a_file_in_the_current_format():
-    assert {path.stem for path in (HERE / f"format-{FORMAT}").glob("*.safetensors")} == set(CLASSES)
+    assert {path.stem for path in (HERE / f"format-{FORMAT}").glob("*.safetensors")} == set(KINDS)
 
 
 @pytest.mark.parametrize("path", sorted(HERE.glob("format-*/*.safetensors")), ids=lambda path: path.stem)

@@ -78,7 +78,7 @@ def test_a_short_run_that_learned_nothing_is_measured_but_not_ranked(tmp_path):
     assert "reuploading" in study.means["iris"]["small"]["robust_accuracy"]
     page = (tmp_path / "report.html").read_text()
     assert "No model can be ranked" in page
-    assert "Not ranked: after so few epochs" in page
+    assert "Not ranked. After so few epochs" in page
 
 
 def test_steps_stored_without_a_revision_are_not_reused(tmp_path):

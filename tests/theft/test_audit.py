@@ -46,7 +46,7 @@ def test_an_unprotected_model_can_be_stolen_and_a_sealed_one_cannot(hidden):
     sealed = bq.audit_theft(bq.train_split(hidden), hidden, **options)
     assert exposed.interval.low > 0.05
     assert "the circuit" in exposed.strongest_thief
-    assert "stealing what is hosted" in exposed.findings[0]
+    assert "stealing what is hosted" in str(exposed.findings[0])
     assert max(exposed.placebo, sealed.placebo, sealed.advantage) < 0.025
     assert sealed.accuracy > sealed.headline.control_accuracy + 0.05  # there is something to protect
     assert [curve.access for curve in exposed.curves] == ["circuit", "circuit and head"]
@@ -58,7 +58,7 @@ def test_stiqs_leak_is_found_without_labels(stiq, digits, stiq_audit):
     for share, record in zip(stiq.shares, stiq_audit.shares, strict=True):
         assert record.raw == pytest.approx(accuracy(share, digits))
     assert max(record.centred - record.raw for record in stiq_audit.shares) > 0.2
-    assert any("centres its logits" in finding for finding in stiq_audit.findings)
+    assert any("centres its logits" in str(finding) for finding in stiq_audit.findings)
 
 
 def test_colluders_with_the_heads_have_the_model(stiq, digits, stiq_audit):
@@ -84,7 +84,11 @@ def test_the_clone_learns_from_answers_and_not_from_true_labels(digits):
 def test_an_audit_repeats_sends_nothing_and_changes_nothing(stiq, digits, stiq_audit):
     hosts = Provider("a"), Provider("b")
     view, state = copy.deepcopy(stiq).double().on(*hosts).train(), torch.get_rng_state()
-    assert bq.audit_theft(view, digits, **QUICK) == stiq_audit
+    again = bq.audit_theft(view, digits, **QUICK)
+    assert (
+        again.model_copy(update={"cloning": stiq_audit.cloning, "findings": stiq_audit.findings})
+        == stiq_audit
+    )
     assert torch.equal(torch.get_rng_state(), state)
     assert not any(host.received for host in hosts)
     assert view.training
@@ -163,3 +167,26 @@ def test_the_control_tries_many_random_encodings_where_the_encoding_is_trained()
     result = bq.audit_theft(bq.models.reuploading(data, n_qubits=4), data, labels=[1])
     assert "the angles of random circuit" in result.headline.control
     assert result.placebo < 0.01
+
+
+def test_a_clone_learns_from_the_model_as_it_is_served():
+    data = bq.load_data("iris")
+    model = bq.models.hybrid(data, n_qubits=2, n_layers=2)
+    bq.train(model, data, epochs=40)
+    exact, one_shot, again = (
+        bq.audit_theft(model.on(backend), data, labels=(1,), draws=2, queries=(10,))
+        for backend in (bq.Simulator(), bq.Simulator(shots=1, seed=1), bq.Simulator(shots=1, seed=2))
+    )
+    assert one_shot.cloning[1].points[0].agreement < exact.cloning[1].points[0].agreement - 0.1
+    assert (one_shot.curves, one_shot.cloning) == (exact.curves, again.cloning)
+
+
+def test_a_remote_model_is_queried_only_on_request():
+    data, provider = bq.load_data("iris"), Provider("cloud")
+    model = bq.models.hybrid(data, n_qubits=2, n_layers=1).on(provider)
+    quick = {"labels": (1,), "draws": 2, "queries": (10,)}
+    unasked = bq.audit_theft(model, data, **quick)
+    assert (unasked.cloning, provider.received) == ((), [])
+    assert "cloning, which would have cost shots" in unasked._repr_html_()
+    assert bq.audit_theft(model, data, query_remote=True, **quick).cloning
+    assert len(provider.received) == 1

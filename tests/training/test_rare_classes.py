@@ -7,11 +7,11 @@ from torch import nn
 
 import bulwarq as bq
 from bulwarq.errors import TrainingError
-from bulwarq.models import kernel_head
-from bulwarq.models.balance import draw_epoch, row_weights
-from bulwarq.models.running import score
+from bulwarq.models.score import score
 from bulwarq.models.seeding import seeded
+from bulwarq.split import kernel_head
 from bulwarq.training import check_learned
+from bulwarq.training.balance import draw_epoch, row_weights
 from bulwarq.training.collapse import local_view
 from tests.small_data import blobs, same_weights, with_a_rare_class
 from tests.split.providers import Provider

@@ -10,7 +10,7 @@ from torch import nn
 
 import bulwarq as bq
 from bulwarq.errors import InputError, TrainingError
-from bulwarq.models.base import Recipe
+from bulwarq.models.recipe import Schedule
 from bulwarq.models.seeding import seeded
 from bulwarq.training import Adam, Objective
 from tests.small_data import accuracy, blobs, same_weights
@@ -114,7 +114,7 @@ def test_own_optimisers_follow_the_schedule_and_frozen_weights_stay():
 
 @given(st.integers(1, 10**8))
 def test_the_default_work_is_bounded_whatever_the_rows(n_rows):
-    recipe = Recipe().for_rows(n_rows)
+    recipe = Schedule().for_rows(n_rows)
     assert 1 <= recipe.epochs <= 120
     assert recipe.epochs * n_rows <= 300_000 + n_rows
     assert recipe.batch_size <= 256
@@ -188,9 +188,9 @@ def test_bad_input_is_refused_before_any_step(data, options, message):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (nn.Linear(4, 3), r"fails on a batch of shape \(2, 5\)"),
-        (nn.Linear(5, 1), r"returns shape \(2, 1\), but the data has 3"),
-        (nn.LSTM(5, 3), "returns a tuple"),
+        (nn.Linear(4, 3), r"failed on x of shape \(2, 5\)"),
+        (nn.Linear(5, 1), r"returns 1 output per row, but the data has 3"),
+        (nn.LSTM(5, 3), "returned a tuple"),
         (nn.LazyLinear(3), "Run it on a batch first"),
         (nn.Identity(), "nothing to train"),
     ],

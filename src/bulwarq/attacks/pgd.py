@@ -11,6 +11,7 @@ from bulwarq.attacks.base import Attack
 from bulwarq.attacks.judge import Lowest
 from bulwarq.attacks.problem import LOSSES, LossName, Problem
 from bulwarq.models.borrowing import Model, frozen
+from bulwarq.models.declaration import outputs_of
 from bulwarq.threats import Threat
 
 
@@ -62,7 +63,7 @@ class PGD(Attack):
 def ascend(
     model: Model, x: Tensor, threat: Threat, loss: Callable[[Tensor], Tensor], *, steps: int, step_size: float
 ) -> Tensor:
-    """PGD for training loops: raise `loss(model(points))`, and return the last points, shaped like `x`.
+    """PGD for training loops: raise `loss` of the logits, and return the last points, shaped like `x`.
 
     Nothing is checked or judged. `threat` comes from `for_model`. The start is drawn from torch's
     global generator. The model runs in eval mode, and its weights get no gradient.
@@ -70,8 +71,9 @@ def ascend(
     ball = threat.around(x.detach().flatten(1))
     points = ball.sample()
     with frozen(model):
+        outputs = outputs_of(model, x)
         for _ in range(steps):
             leaf = points.detach().requires_grad_()
-            (gradient,) = torch.autograd.grad(loss(model(leaf.view(x.shape))).sum(), leaf)
+            (gradient,) = torch.autograd.grad(loss(outputs.logits(model(leaf.view(x.shape)))).sum(), leaf)
             points = ball.step(points, gradient.nan_to_num(0, 0, 0), step_size)
     return points.view(x.shape)

@@ -13,7 +13,7 @@ from bulwarq.balls import Ball
 from bulwarq.tensors import ArrayLike, as_labels, as_tensor
 from bulwarq.threats import Threat, check_threat
 
-_VALUES_A_BLOCK = 2**18
+_VALUES_PER_BLOCK = 2**18
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,11 +35,11 @@ class Goal:
         return margin.nan_to_num(math.inf, math.inf)  # no answer is no evidence
 
 
-Loss = Callable[[Tensor, Goal], Tensor]  # one value a row, which an attack raises
+Loss = Callable[[Tensor, Goal], Tensor]  # one value per row, which an attack raises
 
 
 def margin_loss(logits: Tensor, goal: Goal) -> Tensor:
-    """The rival's logit less the label's, with the sign turned for a target."""
+    """The rival's logit less the label's, with the sign reversed for a target."""
     labels = goal.labels[:, None]
     if goal.rival is None:
         other = logits.scatter(1, labels, -math.inf).max(1, keepdim=True).values
@@ -78,6 +78,7 @@ class Problem:
         check_threat(threat)
         rows = victim.rows
         labels = as_labels(y, len(rows), victim.n_classes)
+        victim.check_threshold(labels)
         if target is not None:
             target = as_tensor(target, "target")
             target = target if target.ndim else target.expand(len(rows))
@@ -99,7 +100,7 @@ class Problem:
     def blocks(self, rows: Tensor) -> Iterator[Tensor]:
         """Split row numbers so that a search's memory does not grow with the data set."""
         if len(rows):
-            yield from rows.split(min(max(_VALUES_A_BLOCK // self.ball.centre.shape[1], 1), 2048))
+            yield from rows.split(min(max(_VALUES_PER_BLOCK // self.ball.centre.shape[1], 1), 2048))
 
     def against(self, rival: Tensor | None) -> Self:
         return replace(self, goal=replace(self.goal, rival=rival))

@@ -59,8 +59,8 @@ class Square(Attack):
 
 def _layout(problem: Problem) -> tuple[int, int, int, int]:
     """Read a row as (channels, height, width, channels). A plain vector is all channels."""
-    schema = getattr(problem.victim.model, "schema", None)
-    shape = torch.Size(getattr(schema, "input_shape", problem.victim.shape))
+    schema = problem.victim.declared.schema
+    shape = torch.Size(schema.input_shape) if schema else problem.victim.shape
     if len(shape) == 1:
         return shape[0], 1, 1, 1
     if len(shape) == 3 and shape[2] <= _MOST_CHANNELS < shape[0]:

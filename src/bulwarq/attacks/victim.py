@@ -1,4 +1,4 @@
-"""Any torch module, seen as attacks and proofs need it: flat rows in, one logit a class out."""
+"""Any torch module, seen as attacks and proofs need it: flat rows in, one logit per class out."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -11,37 +11,34 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from bulwarq.errors import InputError, UnsupportedError
-from bulwarq.models.base import Classifier
-from bulwarq.models.borrowing import Model, check_callable, frozen, parts_of, shots_from_torch
-from bulwarq.models.outputs import are_probabilities, both_probabilities, class_logits, leaves_0_to_1
+from bulwarq.models.borrowing import Model, check_callable, frozen, shots_from_torch
+from bulwarq.models.declaration import declaration_of, outputs_of
+from bulwarq.models.outputs import LOGITS
+from bulwarq.models.probing import blaming_the_input, checked_output
 from bulwarq.models.seeding import seeded
-from bulwarq.settings import Seed, Settings, validated
+from bulwarq.results.accuracy import class_mean
+from bulwarq.settings import Seed, checked
 from bulwarq.tensors import ArrayLike, as_tensor, check_finite
+from bulwarq.text import percent
 from bulwarq.threats import Threat
 
 REPEATS = 8  # runs of a random model behind each logit and gradient
-_VALUES_A_CALL = 2**18
+_VALUES_PER_CALL = 2**18
+_POOR, _GOOD = 0.6, 0.75  # mean accuracies over two classes
 
 
-class _Options(Settings):
-    seed: Seed
-    batch_size: PositiveInt | None
-
-
+@checked
 @contextmanager
 def examined(
-    model: Model, x: ArrayLike, *, seed: int = 0, batch_size: int | None = None
+    model: Model, x: ArrayLike, *, seed: Seed = 0, batch_size: PositiveInt | None = None
 ) -> Iterator["Victim"]:
     """Yield `model` as a `Victim` for the batch `x`, frozen, and with its randomness set by `seed`."""
-    options = validated(_Options, seed=seed, batch_size=batch_size)
-    for part in parts_of(model):
-        if check_private := getattr(part, "check_private", None):
-            check_private("An attack")  # the inputs that it tries depend on the labels
+    declaration_of(model).check_private("An attack")  # the inputs that it tries depend on the labels
     x = as_tensor(x, "x")
-    with frozen(model), shots_from_torch(model), seeded(options.seed, _like(model, x).device):
-        victim = Victim(model, x, options.batch_size)
+    with frozen(model), shots_from_torch(model), seeded(seed, _like(model, x).device):
+        victim = Victim(model, x, batch_size)
         if len(victim.rows):
-            victim.get_acquainted()
+            victim.observe()
         yield victim
 
 
@@ -53,7 +50,7 @@ class Victim:
 
     def __init__(self, model: Model, x: ArrayLike, batch_size: int | None = None) -> None:
         check_callable(model)
-        self.model = model
+        self.model, self.declared = model, declaration_of(model)
         self.x = as_tensor(x, "x").detach()
         if self.x.ndim < 2 or not self.x.shape[1:].numel() or self.x.is_complex():
             raise InputError(
@@ -63,13 +60,13 @@ class Victim:
         self.shape = self.x.shape[1:]
         self.rows = self.x.flatten(1).to(_like(model, self.x), copy=True)  # as the model will see them
         check_finite(self.rows, "x")
-        self.batch_size = batch_size or min(max(_VALUES_A_CALL // self.shape.numel(), 8), 1024)
+        self.batch_size = batch_size or min(max(_VALUES_PER_CALL // self.shape.numel(), 8), 1024)
         self.unanswered = False  # whether the model has since refused an input, or given NaN
-        self.probabilities = False
-        self.n_classes: int | None = None  # unknown until the model has run
-        if isinstance(model, Classifier):
-            model.rows(self.x)
-            self.n_classes = len(model.class_names)
+        self.declared.check_inputs(self.x)
+        # For a module of the user's own, these are unknown until it has run.
+        self.outputs = self.declared.outputs or LOGITS
+        self.n_classes = self.declared.schema.n_classes if self.declared.schema else None
+        self._lone_scores: Tensor | None = None  # on `rows`, if their threshold is only assumed
         self.noise = 0.0  # the standard deviation of a logit between runs
         self.magnitude = 0.0  # of a typical row's largest logit
 
@@ -94,6 +91,18 @@ class Victim:
     def check_not_empty(self) -> None:
         if not len(self.rows):
             raise InputError("x has no rows. Give at least one sample.")
+
+    def check_threshold(self, labels: Tensor) -> None:
+        """Refuse to assume a threshold of 0 for a score that the labels show to be meant for 0.5."""
+        if self._lone_scores is None or len(labels.unique()) < 2:
+            return
+        at_zero, at_half = (class_mean((self._lone_scores > cut) == labels.cpu(), labels) for cut in (0, 0.5))
+        if at_zero <= _POOR and at_half >= _GOOD:
+            raise InputError(
+                f"The model gives one score. It is right on {percent(at_half)} of rows if class 1 lies above "
+                f"0.5, and on {percent(at_zero)} if above 0, which is the default. Say which you mean, as in "
+                'model.outputs = bq.models.Outputs("score", threshold=0.5).'
+            )
 
     def facing(self, threat: Threat) -> Threat:
         """Return `threat` with this model's bounds and fixed features, checked against the batch."""
@@ -137,23 +146,6 @@ class Victim:
     def _shaped(self, rows: Tensor) -> Tensor:
         return rows if len(self.shape) == 1 else rows.reshape(-1, *self.shape)
 
-    def _outputs(self, rows: Tensor) -> Tensor:
-        # The copy guards the search against a model that changes its input in place.
-        outputs: object = self.model(self._shaped(rows).clone())
-        if not isinstance(outputs, Tensor) or (len(rows) > 1 and outputs.shape[:1] != rows.shape[:1]):
-            got = f"shape {tuple(outputs.shape)}" if isinstance(outputs, Tensor) else type(outputs).__name__
-            raise InputError(
-                f"The model returned {got} for {len(rows)} rows. Return a tensor (rows, classes)."
-            )
-        if outputs.ndim != 2 or len(outputs) != len(rows):
-            outputs = outputs.reshape(len(rows), -1)
-        if outputs.shape[1] == 1 and not outputs.is_floating_point() and outputs.max() > 1:
-            raise UnsupportedError(
-                f"The model returns class numbers, such as {int(outputs.max())}. Return a score for each "
-                "class, or if only the class is known, torch.nn.functional.one_hot(classes, n_classes)."
-            )
-        return outputs.to(rows)
-
     def _mean_answers(self, rows: Tensor) -> Tensor:
         if not self.random:
             return self._answers(rows)
@@ -175,42 +167,28 @@ class Victim:
         if not len(rows):
             return rows.new_empty(0, self.n_classes or 2)
         try:
-            return self._as_logits(self._outputs(rows))
+            return self.outputs.logits(checked_output(self.model, self._shaped(rows)))
         except InputError:
             if len(rows) == 1:
                 return (rows[:, :1] * math.nan).expand(1, self.n_classes or 2)
             return torch.cat([self._answer(half) for half in rows.chunk(2)])
 
-    def _as_logits(self, outputs: Tensor) -> Tensor:
-        if self.probabilities:
-            return both_probabilities(outputs).clamp(min=torch.finfo(outputs.dtype).tiny).log()
-        return class_logits(outputs)
-
     @torch.no_grad()
-    def get_acquainted(self) -> None:
-        """Learn from the model's behaviour what its outputs mean and whether they are random."""
-        try:
-            outputs = torch.cat([self._outputs(chunk) for chunk in self.rows.split(self.batch_size)])
-        except (RuntimeError, IndexError, TypeError) as error:
-            raise InputError(f"The model failed on x of shape {tuple(self.x.shape)}: {error}") from error
-        check_finite(outputs.where(outputs != -math.inf, 0), "The model's output")
-        self.n_classes = max(outputs.shape[1], 2)
-        if outputs.min() >= 0 and outputs.max() <= 1:
-            one = outputs.shape[1] == 1
-            self.probabilities = self._stays_a_probability() if one else are_probabilities(outputs, 1e-3)
-        self.magnitude = float(self._tamed(self._as_logits(outputs)).topk(2).values.abs().amax(1).median())
+    def observe(self) -> None:
+        """Run the model on its rows, to learn the size of its logits and whether they are random."""
+        x = self._shaped(self.rows)
+        with blaming_the_input(self.x):
+            output = torch.cat([checked_output(self.model, chunk) for chunk in x.split(self.batch_size)])
+        check_finite(output.where(output != -math.inf, 0), "The model's output")
+        self.outputs, self.n_classes = outputs_of(self.model, x, self.batch_size), max(output.shape[1], 2)
+        self._lone_scores = output[:, 0].cpu() if self.outputs.assumed else None
+        self.magnitude = float(self._tamed(self.outputs.logits(output)).topk(2).values.abs().amax(1).median())
         some = self.rows[:: -(-len(self.rows) // 64)]
         some = some.repeat(-(-16 // len(some)), 1)
         first, second = self.draw(some), self.draw(some)
         noise = float((first - second).square().nanmean().div(2).sqrt())
         if noise > torch.finfo(first.dtype).eps * 8 * self.magnitude:  # a GPU's sums vary by less
             self.noise = noise
-
-    def _stays_a_probability(self) -> bool:
-        """Tell a lone probability from a logit that is small on these rows, by looking far from them."""
-        some = self.rows[torch.arange(256) % len(self.rows)]
-        reach = torch.logspace(-1, 1, len(some))[:, None].to(some) * (1 + self.rows.abs().amax(0))
-        return not leaves_0_to_1(self.draw(some + reach * torch.randn_like(some))[:, 1])
 
 
 def _joined(chunks: list[Tensor]) -> Tensor:

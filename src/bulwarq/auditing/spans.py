@@ -8,9 +8,7 @@ from torch import Tensor
 from bulwarq.data import Schema
 from bulwarq.data.schema import check_schema
 from bulwarq.errors import InputError
-from bulwarq.threats import L2, Linf, Threat
-
-_NORMS: dict[str, type[Linf | L2]] = {"linf": Linf, "l2": L2}
+from bulwarq.threats import NORMS, Threat
 
 
 def feature_spans(schema: Schema) -> Tensor:
@@ -30,7 +28,7 @@ def relative_threat(schema: Schema, eps: float | None = None, norm: str = "linf"
     By default it is 0.1. An L2 length is shared among all features, so there it grows past 16 of them.
     """
     check_schema(schema)
-    if norm not in _NORMS:
+    if norm not in NORMS:
         raise InputError(f"norm is {norm!r}. Choose 'linf' or 'l2'.")
     spans = feature_spans(schema)
     if spans.isnan().any():
@@ -38,7 +36,7 @@ def relative_threat(schema: Schema, eps: float | None = None, norm: str = "linf"
     if eps is None:
         n_free = schema.n_features - len(schema.fixed_features)
         eps = max(0.1, round(math.sqrt(n_free) / 40, 2)) if norm == "l2" else 0.1
-    return _NORMS[norm](eps, scale=None if (spans == 1).all() else spans)
+    return NORMS[norm](eps, scale=None if (spans == 1).all() else spans)
 
 
 def _width(limits: tuple[object, object] | None, n_features: int) -> Tensor:

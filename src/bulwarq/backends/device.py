@@ -21,7 +21,7 @@ from bulwarq.backends.preparation import preparation_angles, with_preparation
 from bulwarq.circuits import Circuit, check_observables
 from bulwarq.errors import BackendError, BulwarqError, InputError, LimitError, option
 from bulwarq.files import PathLike
-from bulwarq.settings import Seed, Settings, settle, validated
+from bulwarq.settings import Seed, Settings, check_fields, validated
 from bulwarq.tensors import ArrayLike
 
 
@@ -42,7 +42,7 @@ class Device:
     journal: InitVar[PathLike | None]
 
     def __post_init__(self, journal: PathLike | None) -> None:
-        settle(self)
+        check_fields(self)
         self.device, self.provider, self.noisy = (
             self._service.name,
             self._service.provider,

@@ -18,7 +18,7 @@ from torch import Tensor
 from bulwarq.circuits import GATES, Circuit, Factor, Slot
 from bulwarq.circuits.angles import reduced_constant
 from bulwarq.errors import InputError, LimitError, UnsupportedError
-from bulwarq.settings import settle
+from bulwarq.settings import check_fields
 from bulwarq.tensors import unit_rows
 
 Measure = Callable[[Circuit, Tensor, tuple[str, ...], Tensor | None], Tensor]
@@ -40,7 +40,7 @@ class Spsa:
     directions: PositiveInt = 1
 
     def __post_init__(self) -> None:
-        settle(self)
+        check_fields(self)
 
 
 MethodName = Literal["parameter-shift", "spsa"] | Spsa

@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeInt, PlainValidator, PositiveFloat, TypeA
 
 from bulwarq.backends.calibration import noise_rates
 from bulwarq.errors import InputError
-from bulwarq.settings import Settings, settle, validated
+from bulwarq.settings import Settings, check_fields, validated
 
 _Probability = Annotated[float, Field(ge=0, le=1)]
 _PER_QUBIT = TypeAdapter[tuple[float, ...]](
@@ -51,7 +51,7 @@ class Noise:
     two_qubit_duration: PositiveFloat = 1.0
 
     def __post_init__(self) -> None:
-        settle(self)
+        check_fields(self)
 
     @classmethod
     def from_qiskit(cls, backend: Any, qubits: Sequence[int] | None = None) -> "Noise":

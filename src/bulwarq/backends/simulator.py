@@ -20,7 +20,7 @@ from bulwarq.circuits import Circuit, check_observables
 from bulwarq.engine import density
 from bulwarq.engine.memory import check_memory
 from bulwarq.errors import InputError
-from bulwarq.settings import settle
+from bulwarq.settings import check_fields
 from bulwarq.tensors import ArrayLike, is_tracked, unit_rows
 
 _DEVICES = {"fast": "cpu", "cuda": "cuda"}
@@ -49,7 +49,7 @@ class Simulator:
     def __post_init__(self) -> None:
         if not isinstance(self.noise, Noise | None):
             raise InputError(f"noise is {self.noise!r}, but must be a Noise, such as Noise(readout=0.01).")
-        settle(self)
+        check_fields(self)
         self.noise = self.noise or None
         self.gradient = None if self.gradient is None else method_named(self.gradient)
         self._own_rng = None if self.seed is None else np.random.default_rng(self.seed)

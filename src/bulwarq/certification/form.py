@@ -11,7 +11,7 @@ from bulwarq.backends import Simulator
 from bulwarq.certification.recording import Call, jacobian, refusal, trace, without_shots
 from bulwarq.certification.spectra import slot_spans
 from bulwarq.circuits import Circuit
-from bulwarq.models.outputs import both_probabilities, class_logits
+from bulwarq.models.outputs import Outputs
 
 VALUES_A_CHUNK = 2**19  # in the largest temporary of a step, so that memory does not grow with the data
 _SPARSE_BELOW = 1 / 16
@@ -90,16 +90,13 @@ def times(rows: Tensor, matrix: Tensor) -> Tensor:
     return rows.new_zeros(len(rows), matrix.shape[1]).index_add_(1, targets, rows[:, sources] * values)
 
 
-def read_form(model: nn.Module, shape: torch.Size, *, probability: bool = False) -> Form:
-    """Return the form of a `local_copy` that takes inputs of `shape`, or refuse it with the reason.
-
-    With `probability`, a single output is class 1's chance, and not its lead over class 0.
-    """
+def read_form(model: nn.Module, shape: torch.Size, outputs: Outputs) -> Form:
+    """Return the form of a `local_copy` that takes inputs of `shape`, or refuse it with the reason."""
     n_rows = min(max(VALUES_A_CHUNK // shape.numel(), 2), 256)
     with torch.inference_mode(False), torch.enable_grad():
         x = torch.zeros(n_rows, *shape, dtype=torch.float64, device="cpu", requires_grad=True)
         calls, logits = trace(copy.deepcopy(model).double(), x)
-        logits = both_probabilities(logits) if probability else class_logits(logits)
+        logits = outputs.scores(logits)
         amplitude = any(call.state is not None and call.state.requires_grad for call in calls)
         if amplitude and (len(calls) > 1 or any(rows.any() for rows in jacobian(calls[0].angles, x))):
             raise refusal("it encodes the input in amplitudes, and also in angles or in another circuit")

@@ -17,10 +17,11 @@ from bulwarq.certification.margins import Margins
 from bulwarq.certification.radii import certified_radii
 from bulwarq.certification.reach import Reach, lipschitz_constants
 from bulwarq.certification.recording import drop_shots, local_copy, refusal
+from bulwarq.models.outputs import PROBABILITIES
 from bulwarq.progress import tracked
 from bulwarq.results.base import ThreatRecord
 from bulwarq.results.certification import Certification, Method, Outcome
-from bulwarq.settings import Settings, validated
+from bulwarq.settings import checked
 from bulwarq.tensors import ArrayLike, as_tensor
 from bulwarq.threats import Threat
 
@@ -31,19 +32,15 @@ _OWN_PRECISION = 1e-11  # of the proofs' arithmetic, which matters once the mode
 _OUTCOMES: dict[Method, Outcome] = {"misclassified": "broken", "attack": "broken", "none": "undecided"}
 
 
-class _Options(Settings):
-    budget: NonNegativeInt | None
-    confidence: Confidence
-
-
+@checked
 def certify(
     model: nn.Module,
     x: ArrayLike,
     y: ArrayLike,
     threat: Threat,
     *,
-    budget: int | None = None,
-    confidence: float = 0.99,
+    budget: NonNegativeInt | None = None,
+    confidence: Confidence = 0.99,
     seed: int = 0,
     progress: bool = True,
 ) -> Certification:
@@ -53,18 +50,17 @@ def certify(
     any other model raises `UnsupportedError`. `budget` is the circuit runs that branch and bound may spend
     on a row: by default more for small circuits, and 0 turns it off. `confidence` concerns shots alone.
     """
-    options = validated(_Options, budget=budget, confidence=confidence)
     x, stated, exact = as_tensor(x, "x").cpu(), local_copy(model), local_copy(model)
     drop_shots(exact)
     on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
     with on_cpu, examined(exact, x, seed=seed) as victim, torch.no_grad():
         problem = Problem.of(victim, y, threat, seed=seed)
         victim.check_not_empty()
-        form, ball = read_form(stated, victim.shape, probability=victim.probabilities), problem.ball
+        form, ball = read_form(stated, victim.shape, victim.outputs), problem.ball
         unrounded = torch.full(ball.radius.shape, threat.eps, dtype=torch.float64)
         wide = ball.moved_to(ball.centre.double()).resized(unrounded)
-        budget = default_budget(form) if options.budget is None else options.budget
-        prover = _Prover(problem, Reach(form, wide), budget, options.confidence)
+        budget = default_budget(form) if budget is None else budget
+        prover = _Prover(problem, Reach(form, wide), budget, confidence)
         size = min(max(VALUES_A_CHUNK // victim.shape.numel(), 1), _ROWS_A_BLOCK)
         blocks = [
             prover.decide(rows) for rows in tracked(problem.indices.split(size), "Proving", show=progress)
@@ -82,7 +78,7 @@ def certify(
             methods=prover.methods,
             counterexamples=prover.judge.inputs()[broken],
             lipschitz=lipschitz_constants(form),
-            confidence=options.confidence,
+            confidence=confidence,
             shots=min((part.shots for part in form.parts if part.shots), default=None),
             budget=budget,
             runs=prover.runs,
@@ -207,7 +203,9 @@ class _Prover:
             if length is not None and not length.all():
                 continue
             outputs = victim.logits(points)
-            error = ((outputs.exp() if victim.probabilities else outputs) - form.logits(drive))[place]
+            error = ((outputs.exp() if victim.outputs == PROBABILITIES else outputs) - form.logits(drive))[
+                place
+            ]
             error = error.gather(1, margins.label[:, None]) - error.gather(1, margins.rival[:, None])
             allowed = margins.rounding(
                 points.double().abs()[place], None if length is None else length[place]

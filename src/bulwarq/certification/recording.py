@@ -14,8 +14,7 @@ from bulwarq.certification.affinity import NotAffineError, OnlyAffine
 from bulwarq.circuits import Circuit
 from bulwarq.errors import UnsupportedError
 from bulwarq.models.base import Classifier
-from bulwarq.models.borrowing import check_callable, hosts_of
-from bulwarq.models.running import backends_of
+from bulwarq.models.borrowing import backends_of, check_callable, hosts_of
 from bulwarq.tensors import ArrayLike, as_tensor
 
 _Made = Callable[[Tensor], Tensor]

@@ -13,28 +13,22 @@ from bulwarq.models.borrowing import Model
 from bulwarq.progress import tracked
 from bulwarq.results.base import ThreatRecord
 from bulwarq.results.certification import SmoothedCertification
-from bulwarq.settings import Settings, validated
+from bulwarq.settings import checked
 from bulwarq.tensors import ArrayLike, as_labels
 from bulwarq.threats import L2
 
 
-class _Options(Settings):
-    sigma: PositiveFloat
-    n_select: PositiveInt
-    n_certify: PositiveInt
-    confidence: Confidence
-
-
+@checked
 def certify_smoothed(
     model: Model,
     x: ArrayLike,
     y: ArrayLike,
     *,
-    sigma: float,
+    sigma: PositiveFloat,
     scale: ArrayLike | None = None,
-    n_select: int = 100,
-    n_certify: int = 2000,
-    confidence: float = 0.999,
+    n_select: PositiveInt = 100,
+    n_certify: PositiveInt = 2000,
+    confidence: Confidence = 0.999,
     seed: int = 0,
     batch_size: int | None = None,
     progress: bool = True,
@@ -45,19 +39,18 @@ def certify_smoothed(
     unless that bound passes one half. The noise is `sigma` times `scale`, as a threat's reach is eps times
     it, and is not clipped to the input bounds. Any torch module will do, a random one included.
     """
-    options = validated(_Options, sigma=sigma, n_select=n_select, n_certify=n_certify, confidence=confidence)
     with examined(model, x, seed=seed, batch_size=batch_size) as victim:
         victim.check_not_empty()
         labels = as_labels(y, len(victim.rows), victim.n_classes).cpu()
-        noise = victim.facing(L2(options.sigma, bounds=None, scale=scale))
-        deviation = options.sigma * noise.stretch
+        noise = victim.facing(L2(sigma, bounds=None, scale=scale))
+        deviation = sigma * noise.stretch
         _check_resolved(victim.rows, deviation)
         generator = torch.Generator().manual_seed(int(seed))
-        chosen = _votes(victim, deviation, options.n_select, generator, show=False).argmax(1)
-        votes = _votes(victim, deviation, options.n_certify, generator, show=progress)
+        chosen = _votes(victim, deviation, n_select, generator, show=False).argmax(1)
+        votes = _votes(victim, deviation, n_certify, generator, show=progress)
     votes = votes.gather(1, chosen[:, None])[:, 0]
-    chance = betaincinv(votes.numpy(), options.n_certify - votes.numpy() + 1, 1 - options.confidence)
-    radius = torch.from_numpy(options.sigma * ndtri(np.nan_to_num(chance)))  # NaN stands for no votes
+    chance = betaincinv(votes.numpy(), n_certify - votes.numpy() + 1, 1 - confidence)
+    radius = torch.from_numpy(sigma * ndtri(np.nan_to_num(chance)))  # NaN stands for no votes
     predictions = chosen.where(radius > 0, -1)
     return SmoothedCertification(
         labels=labels,
@@ -66,7 +59,10 @@ def certify_smoothed(
         votes=votes,
         scale=ThreatRecord.of(noise).scale,
         seed=seed,
-        **dict(options),
+        sigma=sigma,
+        n_select=n_select,
+        n_certify=n_certify,
+        confidence=confidence,
     )
 
 

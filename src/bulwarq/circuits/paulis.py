@@ -1,5 +1,6 @@
 """Observables, written as Pauli strings such as "ZIX"."""
 
+import itertools
 from collections.abc import Sequence
 
 from bulwarq.errors import InputError
@@ -8,6 +9,16 @@ from bulwarq.errors import InputError
 def z_on_each(n_qubits: int) -> tuple[str, ...]:
     """Return Z on qubit 0, Z on qubit 1, and so on."""
     return tuple("I" * qubit + "Z" + "I" * (n_qubits - qubit - 1) for qubit in range(n_qubits))
+
+
+def z_strings(n_qubits: int, max_weight: int) -> tuple[str, ...]:
+    """Return every product of Z on one to `max_weight` qubits. One set of shots gives them all."""
+    qubits = range(n_qubits)
+    return tuple(
+        "".join("Z" if qubit in chosen else "I" for qubit in qubits)
+        for weight in range(1, max_weight + 1)
+        for chosen in itertools.combinations(qubits, weight)
+    )
 
 
 def check_observables(observables: Sequence[str], n_qubits: int) -> tuple[str, ...]:

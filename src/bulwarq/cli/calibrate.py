@@ -27,20 +27,20 @@ def calibrate(
 
     from bulwarq.cli.learning import read
     from bulwarq.cli.placement import placed, say_spending
-    from bulwarq.models.running import backends_of
 
     view = placed(bq.load(model), backend, shots, budget, allow_same_provider, seed)
-    if not isinstance(view, bq.models.SplitModel | bq.models.Hybrid):
+    declared = view.declaration()
+    if declared.calibrate is None:
         raise UnsupportedError(
             f"{model} is a {view.kind} model, which has no head to calibrate. Train it on the backend "
             "instead, with train --from."
         )
-    if not any(each.noisy for each in backends_of(view)):
+    if not any(each.noisy for each in declared.backends):
         raise InputError(
             "No backend named is noisy, so there is nothing to correct. Name one with --backend."
         )
     reading = given(label=label, ignore=ignore, decimal=decimal, encoding=encoding)
-    view.calibrate(read(data, **reading, like=view.schema, stratify=False))
+    declared.calibrate(read(data, **reading, like=view.schema, stratify=False))
     bq.save(view, output)
     say_spending(view)
     say(f"Saved {output}. Name the same backends, in the same order, when you use it.")

@@ -9,7 +9,7 @@ from typer import echo, secho
 from bulwarq.text import visible
 
 if TYPE_CHECKING:
-    from bulwarq.results.audit import AuditRecord
+    from bulwarq.auditing import Audit
 
 
 def say(message: object, colour: str | None = None) -> None:
@@ -22,15 +22,18 @@ def say_notes(notes: Iterable[str]) -> None:
         say(f"Note: {note}")
 
 
-def show_audit(audit: "AuditRecord", page: Path, *, guarded: bool = False) -> None:
+def show_audit(audit: "Audit", page: Path, *, guarded: bool = False) -> None:
     """Print the verdict, the figures, what to run next, and where the report is.
 
     A `guarded` audit has a threshold for proofs already, so none is suggested.
     """
     from rich.console import Console
 
-    from bulwarq.report.terminal import next_steps, summary
+    from bulwarq.report.terminal import next_step, summary
 
-    Console().print(summary(audit))
-    steps = [step for step in next_steps(audit) if not (guarded and "--min-certified-accuracy" in step)]
+    answers = audit.answers
+    Console().print(summary(answers))
+    steps = [
+        next_step(each.step) for each in answers if each.step and not (guarded and each.step.code == "guard")
+    ]
     echo("\n".join([*steps, "", visible(f"The report is in {page}")]))

@@ -38,6 +38,7 @@ def demo(
     from bulwarq.auditing import relative_threat
     from bulwarq.cli.invocation import invocation
     from bulwarq.cli.learning import read
+    from bulwarq.training import check_learned
 
     reading = given(label=label, ignore=ignore, decimal=decimal, encoding=encoding)
     dataset = read(data, **reading, keep=keep, seed=seed)
@@ -48,6 +49,8 @@ def demo(
     say("2/4 Hardening a copy by adversarial training.")
     hardened = copy.deepcopy(plain)
     bq.train(hardened, dataset, defense=bq.defenses.Adversarial(threat), seed=seed)
+    for model in plain, hardened:
+        check_learned(model, dataset)
     say("3/4 Attacking each afresh.")
     result = bq.audit(hardened, dataset, threat, before=plain, theft=False, seed=seed)
     say("4/4 Trying to steal an unprotected, a STIQ and a sealed model of handwritten digits.")
@@ -61,7 +64,7 @@ def demo(
 
 
 def _theft_half(seed: int) -> "Theft":
-    from bulwarq.auditing.describing import describe_data
+    from bulwarq.auditing.descriptions import describe_data
     from bulwarq.results.audit import Theft
 
     digits = bq.load_data("digits", seed=seed)

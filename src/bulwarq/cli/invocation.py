@@ -31,6 +31,7 @@ def _remembered(schema: Schema) -> dict[str, Any]:
     return given(
         label=schema.label,
         ignore=[name for name in schema.header if name not in used] or None,
+        keep=list(schema.kept) or None,
         fixed=fixed or None,
         classes=list(schema.class_names) if schema.class_subset else None,
     )

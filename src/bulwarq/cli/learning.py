@@ -9,11 +9,12 @@ from bulwarq.backends import Simulator
 from bulwarq.cli.console import say, say_notes
 from bulwarq.cli.placement import say_spending
 from bulwarq.data import Dataset, load_data
+from bulwarq.data.scored_rows import without_repeats
 from bulwarq.models.base import Classifier
-from bulwarq.models.running import backends_of, score
-from bulwarq.models.stiq import Stiq
+from bulwarq.models.score import score
 from bulwarq.storage import save
-from bulwarq.text import counted, percent
+from bulwarq.text import counted, percent, shortened
+from bulwarq.training import check_learned
 
 
 def read(source: str, *, classes: list[str] | None = None, **options: Any) -> Dataset:
@@ -24,15 +25,34 @@ def read(source: str, *, classes: list[str] | None = None, **options: Any) -> Da
     return data
 
 
-def finish(model: Classifier, data: Dataset, output: Path, source: str, *audit_options: str) -> None:
-    """Save a trained model, then say how it does and how to audit it."""
+def finish(
+    model: Classifier, data: Dataset, epochs: int | None, output: Path, source: str, *audit_options: str
+) -> None:
+    """Save a model unless its training collapsed, then say how it does and how to audit it."""
+    unfinished = check_learned(model, data, epochs)
     save(model, output)
     say(f"Saved {output}.")
-    if all(backend.provider is None for backend in backends_of(model)):  # no one asked to pay for a score
-        right = percent(score(model, data).accuracy)
-        say(f"It is right on {right} of {counted(len(data.x_test), 'test row')}.")
-    if isinstance(model, Stiq):
-        alone = " and ".join(percent(score(share.on(Simulator()), data).accuracy) for share in model.shares)
+    if unfinished:
+        say(f"Warning: after so few epochs, {unfinished.symptom}. Train for longer.", "yellow")
+    declared, (scored, _) = model.declaration(), without_repeats(data)
+    say_notes(scored.notes[len(data.notes) :])
+    if not declared.providers:  # no one asked to pay for a score
+        say(_accuracy(model, scored))
+    if declared.combine:
+        alone = " and ".join(
+            percent(score(share.on(Simulator()), scored).accuracy) for share in declared.circuits
+        )
         say(f"Alone, its shares are right on {alone}. The audit shows what a thief can make of them.")
     say_spending(model)
     say("Next: " + shlex.join(["bulwarq", "audit", str(output), source, *audit_options, "--out", "report"]))
+
+
+def _accuracy(model: Classifier, data: Dataset) -> str:
+    found = score(model, data)
+    text = f"It is right on {percent(found.accuracy)} of {counted(len(data.x_test), 'test row')}."
+    if (worst := found.per_class[found.worst_class]) < found.accuracy:
+        text += (
+            f" The mean over classes is {percent(found.balanced_accuracy)}, and the worst class, "
+            f"“{shortened(data.class_names[found.worst_class])}”, has {percent(worst)}."
+        )
+    return text

@@ -67,6 +67,7 @@ Layers = Annotated[int | None, _count("The circuit's depth.")]
 Epochs = Annotated[int | None, _count("Passes over the training rows.")]
 BatchSize = Annotated[int | None, _count("Rows in each step.")]
 LearningRate = Annotated[float | None, Option(metavar="RATE", help="Adam's first step size.")]
+Balance = Annotated[bool, Option(help="Let rare classes count as much as common ones.")]
 
 Eps = Annotated[
     float | None,

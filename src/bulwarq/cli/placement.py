@@ -7,9 +7,8 @@ from torch import nn
 from bulwarq.backends import Backend, by_name
 from bulwarq.cli.console import say
 from bulwarq.errors import InputError
-from bulwarq.models.quantum import QuantumClassifier
-from bulwarq.models.running import backends_of
-from bulwarq.models.split import SplitModel
+from bulwarq.models.borrowing import backends_of
+from bulwarq.models.declaration import declaration_of
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -34,13 +33,9 @@ def placed(
     """Return a view of `model` on the backends named, or the model itself if there are none."""
     if not (backends := chosen(names, shots, budget, seed)):
         return model
-    if isinstance(model, SplitModel):
-        return model.on(*backends, allow_same_provider=allow_same_provider)
-    if not isinstance(model, QuantumClassifier):
+    if (on := declaration_of(model).on) is None:
         raise InputError(f"A {type(model).__name__} has no circuit to run. Leave out --backend and --shots.")
-    if len(backends) > 1:
-        raise InputError(f"{len(backends)} backends were named, but the model is not split. Name one.")
-    return model.on(backends[0])
+    return on(*backends, allow_same_provider=allow_same_provider)  # type: ignore[no-any-return]
 
 
 def say_spending(model: nn.Module) -> None:

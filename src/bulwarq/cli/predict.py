@@ -8,7 +8,7 @@ import bulwarq as bq
 from bulwarq.cli import options
 from bulwarq.cli.console import say_notes
 
-_ROWS_A_CALL = 8192
+_ROWS_PER_CALL = 8192
 
 
 def predict(
@@ -28,8 +28,7 @@ def predict(
     """Write each row's class and probabilities as CSV on standard output."""
     from bulwarq.cli.placement import placed, say_spending
     from bulwarq.data import csv_text, read_inputs
-    from bulwarq.models.outputs import class_probabilities
-    from bulwarq.models.running import device_named
+    from bulwarq.models.placement import device_named
 
     classifier = bq.load(model).requires_grad_(False).to(device_named(device))
     view = placed(classifier, backend, shots, budget, allow_same_provider, seed)
@@ -44,8 +43,8 @@ def predict(
     text = csv_text([["file"] * bool(inputs.files) + ["prediction", *(f"p({name})" for name in names)]])
     line = "%s," * bool(inputs.files) + "%s" + ",%.6f" * len(names) + "\n"
     for chunk in inputs:
-        for x in chunk.split(_ROWS_A_CALL):
-            chances = class_probabilities(view(x))
+        for x in chunk.split(_ROWS_PER_CALL):
+            chances = view.outputs.probabilities(view(x))
             columns = [list(islice(files, len(x)))] if inputs.files else []
             columns += [[classes[k] for k in chances.argmax(1).tolist()]]
             columns += chances.T.tolist()

@@ -47,6 +47,7 @@ def split(
     epochs: options.Epochs = None,
     batch_size: options.BatchSize = None,
     learning_rate: options.LearningRate = None,
+    balance: options.Balance = True,
     device: options.Device = None,
     backend: options.Backends = None,
     shots: options.Shots = None,
@@ -58,7 +59,7 @@ def split(
 
     from bulwarq.cli.learning import finish, read
     from bulwarq.cli.placement import chosen
-    from bulwarq.models.running import device_named
+    from bulwarq.models.placement import device_named
 
     backends, home = chosen(backend, shots, budget, seed), device_named(device)
     reading = given(label=label, ignore=ignore, decimal=decimal, encoding=encoding)
@@ -74,6 +75,7 @@ def split(
         learning_rate=learning_rate,
         backends=backends,
         allow_same_provider=allow_same_provider,
+        balance=balance,
         seed=seed,
     )
-    finish(model, dataset, output, data, *typed(**reading))
+    finish(model, dataset, epochs, output, data, *typed(**reading))

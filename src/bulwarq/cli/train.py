@@ -1,9 +1,6 @@
 """`bulwarq train`: train a model, with or without a defence."""
 
-import inspect
-import operator
 from enum import StrEnum
-from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,19 +12,13 @@ from bulwarq.cli import options
 from bulwarq.cli.options import typed
 from bulwarq.errors import InputError
 from bulwarq.files import MODEL_FILE, check_outputs
+from bulwarq.kinds import KINDS, trainable_kinds
 
 if TYPE_CHECKING:
-    from bulwarq.data import Dataset, Schema
-    from bulwarq.models import Classifier
+    from bulwarq.data import Schema
     from bulwarq.training import Objective
 
-
-class Kind(StrEnum):
-    REUPLOADING = "reuploading"
-    AMPLITUDE = "amplitude"
-    HYBRID = "hybrid"
-    CONVNET = "convnet"
-    FOURIER = "fourier"
+_DEFAULT_KIND = "reuploading"
 
 
 class Defense(StrEnum):
@@ -42,8 +33,8 @@ def train(
     data: options.Data,
     output: options.Output,
     model: Annotated[
-        Kind | None,
-        Option(metavar="NAME", help=f"One of {', '.join(Kind)}.", show_default=Kind.REUPLOADING.value),
+        str | None,
+        Option(metavar="NAME", help=f"One of {', '.join(trainable_kinds())}.", show_default=_DEFAULT_KIND),
     ] = None,
     start: Annotated[Path | None, Option("--from", metavar="MODEL", help="A model to train further.")] = None,
     defense: Annotated[
@@ -66,6 +57,7 @@ def train(
     epochs: options.Epochs = None,
     batch_size: options.BatchSize = None,
     learning_rate: options.LearningRate = None,
+    balance: options.Balance = True,
     device: options.Device = None,
     backend: options.Backends = None,
     shots: options.Shots = None,
@@ -73,6 +65,8 @@ def train(
     allow_same_provider: options.AllowSameProvider = False,
 ) -> None:
     """Train a classifier, or harden one that you have."""
+    if model not in (None, *trainable_kinds()):
+        raise InputError(f"--model is {model!r:.60}. Choose one of {', '.join(trainable_kinds())}.")
     if start and (unused := given(model=model, qubits=qubits, layers=layers)):
         raise InputError(
             f"--from keeps the model as it is built, so --{next(iter(unused))} cannot apply. Drop one."
@@ -85,46 +79,37 @@ def train(
 
     from bulwarq.cli.learning import finish, read
     from bulwarq.cli.placement import placed
-    from bulwarq.models.running import device_named
+    from bulwarq.models.placement import device_named
 
     home = device_named(device)
     earlier = bq.load(start) if start else None
     reading = given(label=label, ignore=ignore, decimal=decimal, encoding=encoding)
     like = earlier.schema if earlier and earlier.schema.ranges else None  # an import may have no data
-    stratify = not isinstance(earlier, bq.models.Sealed)  # as in `split`
+    kind = KINDS[earlier.kind if earlier else model or _DEFAULT_KIND]
     shaping = given(keep=keep, fixed=fixed, classes=classes, image_size=image_size)
-    dataset = read(data, **reading, **shaping, like=like, seed=seed, stratify=stratify)
-    classifier = earlier or _build(
-        model or Kind.REUPLOADING, dataset, seed, **given(n_qubits=qubits, n_layers=layers)
-    )
+    dataset = read(data, **reading, **shaping, like=like, seed=seed, stratify=not kind.sealed)
+    size = given(n_qubits=qubits, n_layers=layers)
+    if size and size.keys() - kind.build_settings.keys():
+        raise InputError(f"A {model} model has no circuit to size. Leave out --qubits and --layers.")
+    classifier = earlier or kind.build(dataset, seed=seed, **size)
     objective = _objective(defense, dataset.schema, eps, norm) if defense else None
     view = placed(classifier.to(home), backend, shots, budget, allow_same_provider, seed)
-    bq.train(
-        view,
-        dataset,
-        defense=objective,
-        epochs=epochs,
-        batch_size=batch_size,
-        learning_rate=learning_rate,
-        seed=seed,
+    schedule = given(epochs=epochs, batch_size=batch_size, learning_rate=learning_rate)
+    (bq.train if earlier else kind.fit)(
+        view, dataset, defense=objective, balance=balance, seed=seed, **schedule
     )
     if like:
         view.schema = dataset.schema  # it also knows the rows held out here
     elif view.schema.ranges is None:  # it remembers no data, so its audit must be told again
         reading |= given(keep=keep, fixed=fixed, classes=classes)
-    finish(view, dataset, output, data, *typed(**reading, eps=eps, norm=norm, before=start))
+    finish(view, dataset, epochs, output, data, *typed(**reading, eps=eps, norm=norm, before=start))
 
 
-def _build(kind: Kind, data: "Dataset", seed: int, **size: int) -> "Classifier":
-    build = getattr(bq.models, kind)
-    if size.keys() - inspect.signature(build).parameters.keys():
-        raise InputError(f"A {kind} model has no circuit. Leave out --qubits and --layers.")
-    return build(data, seed=seed, **size)  # type: ignore[no-any-return]
-
-
-def _objective(names: list[Defense], schema: "Schema", eps: float | None, norm: str | None) -> "Objective":
+def _objective(
+    names: list[Defense], schema: "Schema", eps: float | None, norm: str | None
+) -> "Objective | None":
     from bulwarq.auditing import relative_threat
-    from bulwarq.auditing.defending import defense_named
+    from bulwarq.defenses.catalogue import defense_named, joined
 
     threat = relative_threat(schema, **given(eps=eps, norm=norm))
-    return reduce(operator.add, (defense_named(name, threat) for name in dict.fromkeys(names)))
+    return joined(defense_named(name, threat) for name in dict.fromkeys(names))

@@ -2,7 +2,6 @@
 
 import gzip
 import hashlib
-import os
 import string
 import zipfile
 from collections.abc import Mapping
@@ -16,6 +15,7 @@ from bulwarq.data.readers.parts import Arrays, from_named_arrays
 from bulwarq.data.samples import Samples
 from bulwarq.data.symbols import SIGNS
 from bulwarq.errors import FileError
+from bulwarq.files import cache_folder
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ def downloaded(name: str) -> Samples:
     import pooch
 
     entry = DOWNLOADS[name]
-    folder = Path(os.environ.get("BULWARQ_CACHE") or pooch.os_cache("bulwarq")).expanduser() / name
+    folder = cache_folder() / name
     for file, md5 in entry.files.items():
         if (folder / file).exists():
             continue

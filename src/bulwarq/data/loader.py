@@ -98,17 +98,20 @@ def load_audit_data(
     """Read the rows on which to audit a model with `schema`, as the test rows of a `Dataset`.
 
     They are a source's own test part, or else all its rows, less any that the model may have been trained
-    on. A note says which. A file that is scored whole leaves no training rows.
+    on. A note says which. A file that is scored whole leaves no training rows. If the model may have seen
+    every row, each is both a training and a test row.
     """
     options, name = ReadOptions(label, as_keys(ignore), (), decimal, encoding), source_name(source)
     samples = labelled_like(source, schema, options, for_training=False)
     labels = samples.require_labels(name)
     test, note = unseen_rows(samples, labels, schema.splits, name)
-    if not test.any():
-        raise InputError(f"{name} holds only rows that the model may have been trained on. Give other rows.")
     x = checked_inputs(samples, encoder := Encoder(schema), name)
     schema, flagged = _with_fixed(schema, x, ())  # format 1 did not mark flags
-    return _dataset(x, labels, test, schema, name, (*samples.notes, *encoder.notes(), *flagged, note))
+    notes = *samples.notes, *encoder.notes(), *flagged
+    if not test.any():  # as both parts, so that an audit finds them to be repeats
+        y, note = torch.from_numpy(labels.codes), f"{name} holds only rows that may have been trained on."
+        return Dataset(x, y, x, y, schema, name, (*notes, note))
+    return _dataset(x, labels, test, schema, name, (*notes, note))
 
 
 def _new_samples(
@@ -153,6 +156,7 @@ def _fitted(samples: Samples, labels: Labels, train: Mask, pixels: bool, *, clas
         feature_names=names or None,
         columns=columns,
         header=samples.header,
+        kept=samples.kept,
         label=samples.label,
         source_shape=samples.source_shape,
         keeps_accents=True,

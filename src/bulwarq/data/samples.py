@@ -29,6 +29,7 @@ class Samples:
     names: tuple[str, ...] = ()  # of the columns of x
     levels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     header: tuple[str, ...] = ()
+    kept: tuple[str, ...] = ()
     label: str | None = None
 
     def take(self, rows: Mask) -> Self:

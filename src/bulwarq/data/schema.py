@@ -67,6 +67,7 @@ class Schema(BaseModel):
     columns: tuple[Column, ...] = ()  # the table's columns that make up the features, in order
     header: tuple[str, ...] = ()  # all its columns, to read files that have no header
     label: str | None = None  # its label column
+    kept: tuple[str, ...] = ()  # the columns that `keep` named, which a new model must be told again
     splits: tuple[Split, ...] = ()  # one for each source that the model was trained on
     source_shape: tuple[PositiveInt, ...] | None = None  # of images that were resized, or a table's rows
     keeps_accents: bool = False  # whether its reader told names apart by their accents; format 1 did not

@@ -11,12 +11,11 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from bulwarq.attacks import ascend, frozen
-from bulwarq.models.base import Recipe
-from bulwarq.models.outputs import loss_logits
-from bulwarq.settings import settle
+from bulwarq.models.declaration import class_logits
+from bulwarq.models.recipe import Schedule
+from bulwarq.settings import check_fields
 from bulwarq.threats import Threat, check_threat
 from bulwarq.training.objective import Objective, check_progress
-from bulwarq.training.outputs import with_both_probabilities
 
 
 @dataclass(frozen=True)
@@ -28,10 +27,10 @@ class _AgainstAttack(Objective):
 
     def __post_init__(self) -> None:
         check_threat(self.threat)
-        settle(self)
+        check_fields(self)
 
-    def prepare(self, model: nn.Module, recipe: Recipe) -> Recipe:
-        return recipe.model_copy(update={"epochs": 2 * recipe.epochs})
+    def prepare(self, model: nn.Module, schedule: Schedule) -> Schedule:
+        return schedule.model_copy(update={"epochs": 2 * schedule.epochs})
 
     def check(self, model: nn.Module, x: Tensor) -> None:
         self.threat.for_model(model, x)
@@ -43,9 +42,7 @@ class _AgainstAttack(Objective):
         eps = self.threat.eps * (min(1, progress / self.ramp) if self.ramp else 1)
         threat = self.threat.with_eps(eps).for_model(model, x)
         step_size = eps * min(1.25, 2 / self.steps)
-        return ascend(
-            model, x, threat, lambda output: loss(loss_logits(output)), steps=self.steps, step_size=step_size
-        )
+        return ascend(model, x, threat, loss, steps=self.steps, step_size=step_size)
 
 
 @dataclass(frozen=True)
@@ -56,9 +53,10 @@ class Adversarial(_AgainstAttack):
     of training.
     """
 
+    name = "adversarial"
+
     def __call__(self, model: nn.Module, x: Tensor, y: Tensor, progress: float = 1.0) -> Tensor:
-        with with_both_probabilities(model, x):
-            worst = self._attack(model, x, lambda logits: logits * _odds_slope(logits.detach(), y), progress)
+        worst = self._attack(model, x, lambda logits: logits * _odds_slope(logits.detach(), y), progress)
         return super().__call__(model, worst, y)
 
 
@@ -70,14 +68,14 @@ class Trades(_AgainstAttack):
     theirs, the attack starts anywhere in the threat, since the divergence has no gradient at the input.
     """
 
+    name = "trades"
     beta: NonNegativeFloat = 6.0
 
     def __call__(self, model: nn.Module, x: Tensor, y: Tensor, progress: float = 1.0) -> Tensor:
-        with with_both_probabilities(model, x):
-            with frozen(model), torch.no_grad():
-                anchor = loss_logits(model(x))
-            worst = self._attack(model, x, lambda logits: _divergence(anchor, logits), progress)
-            clean, attacked = loss_logits(model(torch.cat([x, worst]))).chunk(2)
+        with frozen(model), torch.no_grad():
+            anchor = class_logits(model, x)
+        worst = self._attack(model, x, lambda logits: _divergence(anchor, logits), progress)
+        clean, attacked = class_logits(model, torch.cat([x, worst])).chunk(2)
         return F.cross_entropy(clean, y) + self.beta * _divergence(clean, attacked).mean()
 
 

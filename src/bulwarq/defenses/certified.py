@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
@@ -16,17 +16,16 @@ from bulwarq.certification.bounds import curvature
 from bulwarq.certification.form import read_form
 from bulwarq.certification.reach import extent
 from bulwarq.certification.recording import local_copy
-from bulwarq.certification.trainable import is_plain_reuploading, swings_and_turns
+from bulwarq.certification.trainable import swings_and_turns
 from bulwarq.errors import UnsupportedError
-from bulwarq.models.base import Recipe
+from bulwarq.models.declaration import declaration_of, outputs_of
 from bulwarq.models.layers import Gain
-from bulwarq.models.outputs import class_logits
-from bulwarq.settings import settle
+from bulwarq.models.recipe import Schedule
+from bulwarq.settings import check_fields
 from bulwarq.threats import Threat, check_threat
 from bulwarq.training.objective import Objective, check_progress
-from bulwarq.training.outputs import with_both_probabilities
 
-_RECIPE = Recipe(epochs=100, batch_size=64, learning_rate=0.01)
+_SCHEDULE = Schedule(epochs=100, batch_size=64, learning_rate=0.01)
 _PROBE = 0.25  # of the way to the worst point, where a difference stands in for the gradient
 _FIXED_TURN = 0.3  # a fixed encoding cannot turn less, but branch and bound cuts it down to about this
 _FIXED_SHARPNESS = 30.0
@@ -44,18 +43,18 @@ class Certified(Objective):
     default is 100 for fewer than 64 features, where more gains little, and otherwise 1500.
     """
 
+    name = "certified"
     threat: Threat
     _: KW_ONLY
     sharpness: Annotated[float | None, Field(ge=1, le=1e4)] = None
 
     def __post_init__(self) -> None:
         check_threat(self.threat)
-        settle(self)
+        check_fields(self)
 
     def __call__(self, model: nn.Module, x: Tensor, y: Tensor, progress: float = 1.0) -> Tensor:
         check_progress(progress)
-        with with_both_probabilities(model, x):
-            worst, mean, sharpness, clean_loss = self._guaranteed(model, x, y)
+        worst, mean, sharpness, clean_loss = self._guaranteed(model, x, y)
         loose, firm = 0.1 / sharpness**2, 0.01 * max(1, 1000 / sharpness)
         return _with_free_offsets(worst, y, mean, loose * (firm / loose) ** progress**4) + clean_loss
 
@@ -85,12 +84,12 @@ class Certified(Objective):
         clean_loss = 0 if turn.requires_grad else _CLEAN_WEIGHT * F.cross_entropy(unit * logits, y)
         return worst, mean - mean.mean(), sharpness, clean_loss
 
-    def prepare(self, model: nn.Module, recipe: Recipe) -> Recipe:
-        return _RECIPE if is_plain_reuploading(model) else recipe
+    def prepare(self, model: nn.Module, schedule: Schedule) -> Schedule:
+        return _SCHEDULE if _rescalable(model) else schedule
 
     def check(self, model: nn.Module, x: Tensor) -> None:
         self.threat.for_model(model, x)
-        if any(part.shots for part in read_form(local_copy(model), x.shape[1:]).parts):
+        if any(part.shots for part in read_form(local_copy(model), x.shape[1:], outputs_of(model, x)).parts):
             raise UnsupportedError(
                 "Certified trains on exact expectations, and this model's backend has shots. Train "
                 "model.on(Simulator()), and lower sharpness to need fewer shots afterwards."
@@ -103,7 +102,7 @@ class Certified(Objective):
         Adam moves every weight at one pace, so the slowness goes into the front's gain. The circuit stays
         as it was at the mean input, and the logits take the scale on which they are trained.
         """
-        if not is_plain_reuploading(model):
+        if (model := _rescalable(model)) is None:
             return
         rows, front = model.rows(x[:: -(-len(x) // 1024)]), model.front
         ball, wanted = self.threat.for_model(model, rows).around(rows), self._sharpness(x) ** -0.5
@@ -111,7 +110,7 @@ class Certified(Objective):
         before, turn = model.angles(front(middle)), swings_and_turns(model, ball, rows.shape[1:], labels)[1]
         # Even where the threat is small, the data's own spread must not swamp so sharp a loss.
         sizes = (ball.box[1] - ball.box[0]).mean(0).div(2).maximum(rows.std(0, correction=0) / 3)
-        pace = _RECIPE.learning_rate * len(model.weight) * float((sizes * front.gain.abs()).mean())
+        pace = _SCHEDULE.learning_rate * len(model.weight) * float((sizes * front.gain.abs()).mean())
         slower = wanted / 2 / max(pace, wanted / 2)
         front.gain.mul_(slower)
         model.weight.mul_(wanted / max(float(turn.mean()), wanted) / slower)
@@ -127,7 +126,7 @@ class Certified(Objective):
         weights = [weight for weight in model.parameters() if weight.requires_grad]
         best, kept = math.inf, parameters_to_vector(weights).detach()
         for _ in range(8):
-            with torch.enable_grad(), with_both_probabilities(model, x):
+            with torch.enable_grad():
                 worst, mean, *_ = self._guaranteed(model, x, y)
                 rows = [
                     torch.autograd.grad(one, weights, retain_graph=True, materialize_grads=True)
@@ -143,6 +142,12 @@ class Certified(Objective):
                 slopes = torch.stack([torch.cat([part.flatten() for part in row]) for row in rows])
                 _assign(weights, now + torch.linalg.pinv(slopes, rtol=1e-4) @ shift)
         _assign(weights, kept)
+
+
+def _rescalable(model: nn.Module) -> Any:
+    """Return the model if each of its angles is a trained weight times one scaled feature, plus a bias."""
+    circuit = declaration_of(model).circuit
+    return circuit if circuit and circuit.feature_rates() is not None else None
 
 
 @torch.no_grad()
@@ -165,7 +170,7 @@ def _tangents(
         return (ours - logits.take_along_dim(rivals[:, :, None], 2))[:, :, 0]
 
     def run(points: Tensor) -> Tensor:
-        return class_logits(model(points.reshape(-1, *shape))).unflatten(0, (n_rows, -1))  # type: ignore[no-any-return]
+        return outputs_of(model, centre).scores(model(points.reshape(-1, *shape))).unflatten(0, (n_rows, -1))  # type: ignore[no-any-return]
 
     middle = centre.flatten(1)[:, None]
     with frozen(model):

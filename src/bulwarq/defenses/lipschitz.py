@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from bulwarq.circuits import Slot
 from bulwarq.errors import UnsupportedError
-from bulwarq.models.base import Recipe
+from bulwarq.models.declaration import declaration_of
 from bulwarq.models.quantum import QuantumClassifier
-from bulwarq.settings import settle
+from bulwarq.models.recipe import Schedule
+from bulwarq.settings import check_fields
 from bulwarq.training import Penalty
 
 
@@ -21,22 +22,23 @@ class Lipschitz(Penalty):
     Training tracks `bound` under the name "lipschitz_bound". A strength of 0 only tracks it.
     """
 
+    name = "lipschitz"
     strength: NonNegativeFloat = 0.2
 
     def __post_init__(self) -> None:
-        settle(self)
+        check_fields(self)
 
     def penalty(self, model: nn.Module) -> Tensor:
         return self.strength / 4 * _affine(model).encoding_weights().square().sum()
 
-    def prepare(self, model: nn.Module, recipe: Recipe) -> Recipe:
+    def prepare(self, model: nn.Module, schedule: Schedule) -> Schedule:
         quantum = _affine(model)
         if self.strength and not _encoding_is_trained(quantum):
             raise UnsupportedError(
                 f"This {type(model).__name__} has no trained weights in its encoding, so Lipschitz would "
                 "change nothing. Use Adversarial, Trades or GaussianNoise, or a re-uploading model."
             )
-        return recipe
+        return schedule
 
     def track(self, model: nn.Module) -> dict[str, float]:
         return {"lipschitz_bound": self.bound(model)}
@@ -55,12 +57,13 @@ class Lipschitz(Penalty):
 
 
 def _affine(model: nn.Module) -> QuantumClassifier:
-    if not isinstance(model, QuantumClassifier) or model.encoding != "affine":
+    circuit = declaration_of(model).circuit
+    if circuit is None or circuit.encoding != "affine":
         raise UnsupportedError(
             f"Lipschitz needs a quantum model whose angles are affine in its features, and this "
             f"{type(model).__name__} is not one. Use Adversarial, Trades or GaussianNoise."
         )
-    return model
+    return circuit
 
 
 @torch.enable_grad()

@@ -6,7 +6,7 @@ import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 
-from bulwarq.settings import settle
+from bulwarq.settings import check_fields
 from bulwarq.tensors import ArrayLike
 from bulwarq.threats import L2
 from bulwarq.training import Objective
@@ -20,12 +20,13 @@ class GaussianNoise(Objective):
     and it spares the features that no attacker can reach.
     """
 
+    name = "gaussian-noise"
     sigma: NonNegativeFloat
     _: KW_ONLY
     scale: ArrayLike | None = None
 
     def __post_init__(self) -> None:
-        settle(self)
+        check_fields(self)
 
     def check(self, model: nn.Module, x: Tensor) -> None:
         self._deviations(model, x)

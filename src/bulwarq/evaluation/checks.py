@@ -10,7 +10,8 @@ from bulwarq.attacks import Problem, Victim
 from bulwarq.attacks.problem import margin_loss
 from bulwarq.errors import UnsupportedError
 from bulwarq.evaluation.findings import finding
-from bulwarq.results.evaluation import Finding
+from bulwarq.models.outputs import PROBABILITIES
+from bulwarq.results.finding import Finding
 
 _PROBES = 64  # points that each check looks at, however many samples there are
 _LOOPED = 8
@@ -20,7 +21,7 @@ def check_model(problem: Problem) -> list[Finding]:
     """Return what is amiss. If a batch differs from a loop, the victim runs single rows from here on."""
     victim = problem.victim
     spread = problem[torch.linspace(0, len(problem) - 1, _PROBES).round().long()]
-    findings = [finding("probabilities")] if victim.probabilities else []
+    findings = [finding("probabilities")] if victim.outputs == PROBABILITIES else []
     if what := _batch_dependence(spread[:: _PROBES // _LOOPED]):
         findings.append(finding("batch-dependent", what=what))
         victim.batch_size = 1
@@ -78,13 +79,13 @@ def _is_constant(problem: Problem, far: Tensor) -> bool:
     victim, centre = problem.victim, problem.ball.centre
     logits = victim.logits(torch.cat([centre, far]))
     spread = logits.std(0).max()
-    if not spread <= flutter(victim):
+    if not spread <= noise_floor(victim):
         return False
     nudged = victim.logits(far.lerp(centre, 1e-3)) - logits[len(centre) :]
     return not (spread > victim.tolerance and spread > 10 * nudged.abs().max())
 
 
-def flutter(victim: Victim) -> float:
+def noise_floor(victim: Victim) -> float:
     """Return how much a constant model's logits still vary, as a standard deviation."""
     rounding = 16 * torch.finfo(victim.rows.dtype).eps * max(victim.magnitude, 0 if victim.random else 1)
     return rounding + 2 * victim.noise / math.sqrt(victim.repeats)
@@ -119,8 +120,8 @@ def _disagrees(problem: Problem, points: Tensor, logits: Tensor, gradient: Tenso
     wrong = torch.zeros_like(goal.labels, dtype=torch.bool)
     for heading in (gradient, problem.uniform(*points.shape) - 0.5):
         agrees, measurable = torch.zeros_like(wrong), torch.zeros_like(wrong)
-        for share in (0.3, 0.03, 0.003, 0.0003):
-            ahead, behind = (ball.step(points, way * heading, share * ball.radius) for way in (1, -1))
+        for fraction in (0.3, 0.03, 0.003, 0.0003):
+            ahead, behind = (ball.step(points, way * heading, fraction * ball.radius) for way in (1, -1))
             actual = margin_loss(victim.logits(ahead), goal) - margin_loss(victim.logits(behind), goal)
             predicted = (gradient * (ahead - behind)).sum(1)
             size = actual.abs().maximum(predicted.abs())

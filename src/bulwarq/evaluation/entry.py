@@ -14,8 +14,7 @@ from bulwarq.evaluation.findings import finding
 from bulwarq.evaluation.protocol import VERSION, Campaign
 from bulwarq.evaluation.scoring import DRAWS, Outcome, score
 from bulwarq.models.borrowing import Model
-from bulwarq.models.quantum import QuantumClassifier
-from bulwarq.models.running import backends_of
+from bulwarq.models.declaration import declaration_of
 from bulwarq.results.base import Interval, ThreatRecord, binomial_interval
 from bulwarq.results.evaluation import ClassResult, CurvePoint, Evaluation, Stage
 from bulwarq.tensors import ArrayLike, as_tensor
@@ -54,13 +53,12 @@ def evaluate(
 
 def _check_local(model: Model) -> None:
     """A budget of paid shots would run out partway, and leave nothing to show for them."""
-    for backend in backends_of(model):
-        if provider := getattr(backend, "provider", None):
-            raise UnsupportedError(
-                f"The model runs on {provider!r}, and the protocol needs thousands of circuits a sample. "
-                "Evaluate it on a local simulator and run result.adversarial on the remote machine, or "
-                "call one attack there, such as attacks.FGSM()."
-            )
+    if providers := declaration_of(model).providers:
+        raise UnsupportedError(
+            f"The model runs on {providers[0]!r}, and the protocol needs thousands of circuits per sample. "
+            "Evaluate it on a local simulator and run result.adversarial on the remote machine, or "
+            "call one attack there, such as attacks.FGSM()."
+        )
 
 
 def _mask(proved: ArrayLike, problem: Problem) -> Tensor:
@@ -84,7 +82,7 @@ def _candidates(candidates: ArrayLike, problem: Problem) -> Tensor:
 
 def _record(campaign: Campaign, outcome: Outcome, threat: Threat, seed: int) -> Evaluation:
     victim, labels = campaign.problem.victim, campaign.problem.goal.labels
-    model, adversarial = victim.model, campaign.judge.inputs()
+    declared, adversarial = victim.declared, campaign.judge.inputs()
     clean, attacked = outcome.right[0], outcome.right[outcome.sizes.index(threat.eps)]
     robust, correct = outcome.adversarial_predictions == labels, outcome.predictions == labels
     broken_by = tuple(
@@ -92,15 +90,15 @@ def _record(campaign: Campaign, outcome: Outcome, threat: Threat, seed: int) -> 
         for stands, right, author in zip(robust.tolist(), correct.tolist(), campaign.author, strict=True)
     )
     broken = Counter(broken_by)
-    names = tuple(map(str, getattr(model, "class_names", ())))
+    names = declared.class_names
     if len(names) != victim.n_classes:
         names = numbered(victim.n_classes or 2)
     findings = campaign.findings
     if victim.random:
         findings = [*findings, finding("random", noise=victim.noise, repeats=victim.repeats, draws=DRAWS)]
     fidelity = None
-    if isinstance(model, QuantumClassifier) and model.encoding == "amplitude":
-        fidelity = state_fidelity(model, victim.x, adversarial)
+    if declared.circuit and declared.circuit.encoding == "amplitude":
+        fidelity = state_fidelity(declared.circuit, victim.x, adversarial)
     return Evaluation(
         seed=seed,
         protocol=VERSION,
@@ -150,14 +148,14 @@ def _curve(outcome: Outcome, eps: float) -> tuple[CurvePoint, ...]:
     level = outcome.right[0]
     for index, (size, right) in enumerate(zip(outcome.sizes, outcome.right, strict=True)):
         if index < at_eps:
-            right = max(right, outcome.right[at_eps], key=lambda shares: float(shares.sum()))
-        level = min(level, right, key=lambda shares: float(shares.sum()))
+            right = max(right, outcome.right[at_eps], key=lambda values: float(values.sum()))
+        level = min(level, right, key=lambda values: float(values.sum()))
         points.append(CurvePoint(eps=size, accuracy=float(level.mean()), interval=_interval(level)))
     return tuple(points)
 
 
 def _interval(right: Tensor) -> Interval:
-    """Shares of runs vary no more than single runs do, so the limits for a count hold, rounded outwards."""
+    """Means of runs vary no more than single runs do, so the limits for a count hold, rounded outwards."""
     total = float(right.sum())
     low, high = (binomial_interval(count, len(right)) for count in (math.floor(total), math.ceil(total)))
     return Interval(low.low, high.high)

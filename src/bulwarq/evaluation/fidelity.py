@@ -6,6 +6,7 @@ from torch import Tensor
 from bulwarq.attacks import frozen
 from bulwarq.backends import Simulator
 from bulwarq.errors import InputError, UnsupportedError
+from bulwarq.models.declaration import declaration_of
 from bulwarq.models.quantum import QuantumClassifier
 from bulwarq.tensors import ArrayLike
 
@@ -17,7 +18,7 @@ def state_fidelity(model: QuantumClassifier, x: ArrayLike, adversarial: ArrayLik
 
     With amplitude encoding the circuit is one unitary, so this is also the fidelity of the encoded inputs.
     """
-    if not isinstance(model, QuantumClassifier):
+    if declaration_of(model).circuit is not model:
         raise UnsupportedError(f"A {type(model).__name__} has no single state. Give a quantum classifier.")
     clean, attacked = model.rows(x), model.rows(adversarial)
     if len(clean) != len(attacked):

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from bulwarq.results.evaluation import Finding
+from bulwarq.results.finding import Finding
 
 _ESCALATED = "The long gradient-free attacks ran on every sample still standing, and they decide."
 

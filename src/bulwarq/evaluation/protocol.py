@@ -11,7 +11,7 @@ from torch import Tensor
 from bulwarq.attacks import APGD, SPSA, Attack, Boundary, Judge, Margin, MinimumNorm, Noise, Problem, Square
 from bulwarq.attacks.judge import Lowest
 from bulwarq.attacks.minimum_norm import offer_shrunk
-from bulwarq.evaluation.checks import check_model, flutter
+from bulwarq.evaluation.checks import check_model, noise_floor
 from bulwarq.evaluation.findings import UNTRUSTED_GRADIENTS, finding
 from bulwarq.progress import tracked
 
@@ -60,7 +60,7 @@ class Campaign:
     def _conclude(self) -> None:
         """Add the findings that only the attacks could show, and withdraw one that they disproved."""
         victim = self.problem.victim
-        if (self.clean_margin - self.judge.worst.score).max() > 8 * flutter(victim):
+        if (self.clean_margin - self.judge.worst.score).max() > 8 * noise_floor(victim):
             self.findings = [found for found in self.findings if found.code != "constant"]
         if contradicted := int((self.proved & self.judge.broken).sum()):
             self.findings.append(finding("proof-contradicted", count=contradicted))

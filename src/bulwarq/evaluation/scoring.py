@@ -15,7 +15,7 @@ STEPS_TO_EPS = 10  # points of the curve
 
 @dataclass(frozen=True)
 class Outcome:
-    """`right[i, j]` is the share of runs that get sample j right under attacks of size `sizes[i]`."""
+    """`right[i, j]` is the fraction of runs that get sample j right under attacks of size `sizes[i]`."""
 
     sizes: list[float]
     right: Tensor
@@ -26,8 +26,8 @@ class Outcome:
 
 def score(campaign: Campaign, eps: float) -> Outcome:
     """Score the clean inputs, the judge's worst cases, and the sizes between and beyond."""
-    shares = range(CURVE_REACH * STEPS_TO_EPS + 1) if eps else [0]
-    sizes = [eps * (share / STEPS_TO_EPS) for share in shares]
+    fractions = range(CURVE_REACH * STEPS_TO_EPS + 1) if eps else [0]
+    sizes = [eps * (fraction / STEPS_TO_EPS) for fraction in fractions]
     scorer = _score_afresh if campaign.problem.victim.random else _score_exactly
     return scorer(campaign, eps, sizes)
 
@@ -68,9 +68,9 @@ def _score_afresh(campaign: Campaign, eps: float, sizes: list[float]) -> Outcome
 
 
 def votes(victim: Victim, points: Tensor) -> Tensor:
-    """Return the share of fresh runs that give each class, [B, classes]."""
-    draws, shares = DRAWS if victim.random else 1, []
+    """Return the fraction of fresh runs that give each class, [B, classes]."""
+    draws, fractions = DRAWS if victim.random else 1, []
     for chunk in points.split(victim.batch_size):
         classes = victim.predict(chunk.repeat(draws, 1)).view(draws, -1)
-        shares.append(F.one_hot(classes, victim.n_classes or 2).double().mean(0))
-    return torch.cat(shares)
+        fractions.append(F.one_hot(classes, victim.n_classes or 2).double().mean(0))
+    return torch.cat(fractions)

@@ -7,6 +7,7 @@ from bulwarq.data.names import unless_numbered
 from bulwarq.errors import InputError
 from bulwarq.evaluation.scoring import votes
 from bulwarq.models.borrowing import Model
+from bulwarq.models.declaration import declaration_of
 from bulwarq.progress import tracked
 from bulwarq.results.base import ThreatRecord
 from bulwarq.results.evaluation import Transfer
@@ -38,12 +39,12 @@ def transfer_matrix(
     _check_same_classes(named)
 
     def accuracies(inputs: ArrayLike) -> tuple[float, ...]:
-        shares = []
+        fractions = []
         for model in named.values():
             with examined(model, inputs, seed=seed) as victim:
                 labels = as_labels(y, len(victim.rows), victim.n_classes).to(victim.rows.device)
-                shares.append(float(votes(victim, victim.rows).gather(1, labels[:, None]).mean()))
-        return tuple(shares)
+                fractions.append(float(votes(victim, victim.rows).gather(1, labels[:, None]).mean()))
+        return tuple(fractions)
 
     sources = tracked(named.values(), "Transfer attacks", show=progress)
     return Transfer(
@@ -79,7 +80,7 @@ def _shared_threat(named: Mapping[str, Model], x: ArrayLike, y: ArrayLike, threa
 
 def _check_same_classes(named: Mapping[str, Model]) -> None:
     """One `y` scores all models, so a label must mean the same to each that names its classes."""
-    listed = {name: tuple(map(str, getattr(model, "class_names", ()))) for name, model in named.items()}
+    listed = {name: declaration_of(model).class_names for name, model in named.items()}
     owners = {names: name for name, names in listed.items() if unless_numbered(names)}
     if len(owners) > 1:
         (ours, first), (theirs, second), *_ = owners.items()

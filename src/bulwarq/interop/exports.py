@@ -13,6 +13,7 @@ from bulwarq.backends import Simulator
 from bulwarq.circuits import Circuit, z_on_each
 from bulwarq.errors import InputError, UnsupportedError
 from bulwarq.extras import needs_extra
+from bulwarq.models.declaration import declaration_of
 from bulwarq.models.quantum import QuantumClassifier
 from bulwarq.tensors import ArrayLike, as_tensor, unit_rows
 
@@ -63,12 +64,12 @@ def to_qiskit(model: Exportable, x: ArrayLike | None = None) -> Any:
         angles, start = _bound(model, x)
         result = qiskit_circuit(circuit, angles[0].tolist())
         result = result if start is None else prepared(start[0].numpy(force=True), result)
-    elif isinstance(model, QuantumClassifier) and _bound(model, None)[1] is not None:
+    elif not isinstance(model, Circuit) and _bound(model, None)[1] is not None:
         raise UnsupportedError(
             "This model puts its input in the amplitudes, for which Qiskit has no parameters. "
             "Give one input as x=, to export the circuit that runs for it."
         )
-    elif isinstance(model, QuantumClassifier) and model.encoding == "affine":
+    elif not isinstance(model, Circuit) and model.encoding == "affine":
         n_features = model.schema.n_features
         angles, _ = _precise(model, F.pad(torch.eye(n_features, dtype=torch.float64), (0, 0, 1, 0)))
         result = qiskit_circuit(circuit, affine_angles((angles[1:] - angles[0]).T.numpy(), angles[0].numpy()))
@@ -119,7 +120,7 @@ def draw(
 def _parts(model: Exportable) -> tuple[Circuit, tuple[str, ...]]:
     if isinstance(model, Circuit):
         return model, z_on_each(model.n_qubits)
-    if not isinstance(model, QuantumClassifier) or not getattr(model, "single_circuit", True):
+    if declaration_of(model).circuit is not model:
         raise UnsupportedError(
             f"Only a circuit, or a model that runs one circuit, can be exported or drawn, and this "
             f"{type(model).__name__} is neither. For a split model, take each of its `shares`."

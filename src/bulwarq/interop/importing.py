@@ -14,11 +14,11 @@ from bulwarq.data.dataset import as_limits
 from bulwarq.data.names import as_names, numbered
 from bulwarq.errors import BulwarqError, InputError, UnsupportedError
 from bulwarq.interop.compaction import compact
-from bulwarq.interop.probabilities import gives_probability
 from bulwarq.interop.recording import Recorder
 from bulwarq.models.borrowing import evaluating
 from bulwarq.models.imported import Imported
-from bulwarq.models.outputs import both_probabilities
+from bulwarq.models.outputs import PROBABILITIES
+from bulwarq.models.probing import probe_outputs
 from bulwarq.settings import validated
 from bulwarq.tensors import ArrayLike, as_tensor, check_finite
 
@@ -99,11 +99,13 @@ def import_source(
             output = reading.output(source, sample)
         model = built(output)
         _check(model, source, reading)
-        if len(output) > 1 or not gives_probability(model, reading.rows[0]):
-            return model
-        with recorder.watching():
-            output = both_probabilities(output)[0]
-        return built(output)
+        outputs = probe_outputs(model, reading.rows)
+        if len(output) == 1 and outputs == PROBABILITIES:
+            with recorder.watching():
+                output = outputs.scores(output)[0]
+            model = built(output)
+        model.outputs = outputs
+        return model
 
 
 def _choose_reading(source: Source, example: ArrayLike | Dataset | None) -> _Reading:

@@ -1,4 +1,4 @@
-"""Quantum classifiers, split models and classical baselines. `__init__.pyi` lists them."""
+"""Quantum classifiers and classical baselines, and what any model declares. `__init__.pyi` lists them."""
 
 import lazy_loader
 

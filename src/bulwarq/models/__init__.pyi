@@ -9,9 +9,7 @@ from .classical import fourier as fourier
 from .hybrid_model import Hybrid as Hybrid
 from .hybrid_model import hybrid as hybrid
 from .imported import Imported as Imported
+from .outputs import Outputs as Outputs
 from .quantum import QuantumClassifier as QuantumClassifier
 from .reuploading_model import Reuploading as Reuploading
 from .reuploading_model import reuploading as reuploading
-from .sealed import Sealed as Sealed
-from .split import SplitModel as SplitModel
-from .stiq import Stiq as Stiq

@@ -2,18 +2,18 @@
 
 import torch
 import torch.nn.functional as F
-from pydantic import NonNegativeFloat
+from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
 from bulwarq.data import Dataset, Schema
-from bulwarq.data.dataset import check_training_rows
 from bulwarq.engine.memory import check_memory
 from bulwarq.errors import InputError
-from bulwarq.models.base import Recipe
+from bulwarq.models.base import builder
 from bulwarq.models.layered import Layered, LayeredConfig, default_qubits
 from bulwarq.models.layers import Scaling, is_table
-from bulwarq.models.seeding import seeded
-from bulwarq.settings import validated
+from bulwarq.models.quantum import Layers, Qubits
+from bulwarq.models.recipe import Schedule
+from bulwarq.settings import Seed, validated
 
 
 class AmplitudeConfig(LayeredConfig):
@@ -50,25 +50,25 @@ class Amplitude(Layered):
         check_memory(self.circuit.n_qubits, len(features), features)
         return F.pad(F.pad(features, (0, 1), value=self.config.padding), (0, spare - 1))
 
-    def recipe(self) -> Recipe:
-        return Recipe(batch_size=32, learning_rate=0.01 if is_table(self.schema) else 0.03)
+    def schedule(self) -> Schedule:
+        return Schedule(batch_size=32, learning_rate=0.01 if is_table(self.schema) else 0.03)
 
 
+@builder
 def amplitude(
     data: Dataset,
     *,
-    n_qubits: int | None = None,
-    n_layers: int = 32,
-    logit_scale: float = 40.0,
-    init_scale: float = 0.01,
-    seed: int = 0,
+    n_qubits: Qubits | None = None,
+    n_layers: Layers = 32,
+    logit_scale: PositiveFloat = 40.0,
+    init_scale: NonNegativeFloat = 0.01,
+    seed: Seed = 0,
 ) -> Amplitude:
     """Return an untrained amplitude-encoded classifier for `data`, by default on few qubits.
 
     Images whose pixels fill the state are encoded as in the paper. A table gets a spare amplitude, and
     so do images of which one is blank.
     """
-    check_training_rows(data)
     n_features, table, front = data.schema.n_features, is_table(data.schema), Scaling(data.schema.n_features)
     front.fit(data)
     blank = (front(data.x_train.flatten(1)) == 0).all(1).nonzero()
@@ -88,7 +88,6 @@ def amplitude(
             f"Training row {int(blank[0])} has only zero amplitudes, so it is no quantum state. "
             f"Remove it, or make room for a constant amplitude with n_qubits={config.n_qubits + 1}."
         )
-    with seeded(seed):
-        model = Amplitude(data.schema, config)
+    model = Amplitude(data.schema, config)
     model.front = front
     return model

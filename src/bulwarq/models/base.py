@@ -1,41 +1,29 @@
 """What every Bulwarq model is: a torch module from inputs in the user's units to logits."""
 
-import math
-from abc import ABC, abstractmethod
-from typing import Any, ClassVar, Self
+import inspect
+from abc import abstractmethod
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ClassVar, Concatenate, ParamSpec, TypeVar
 
 import torch
-import torch.nn.functional as F
-from pydantic import PositiveFloat, PositiveInt
+from pydantic_core import to_jsonable_python
 from torch import Tensor, nn
 
 from bulwarq.data import Dataset
+from bulwarq.data.dataset import check_training_rows
 from bulwarq.data.schema import Limit, Schema
 from bulwarq.errors import InputError
-from bulwarq.models.outputs import loss_logits
-from bulwarq.settings import Settings
-from bulwarq.tensors import ArrayLike, as_labels, as_tensor, check_finite
-
-_FEW_ROWS, _MANY_ROWS = 400, 10_000
-
-
-class Recipe(Settings):
-    """How long and how fast to train, on about a thousand rows."""
-
-    epochs: PositiveInt = 30
-    batch_size: PositiveInt = 32
-    learning_rate: PositiveFloat = 0.01
-
-    def for_rows(self, n_rows: int) -> Self:
-        """Adapt the recipe to a data set: more passes over a small one, and fewer over a large one."""
-        if n_rows < _FEW_ROWS:
-            return self.model_copy(update={"epochs": round(self.epochs * min(_FEW_ROWS / n_rows, 4))})
-        excess = max(1, n_rows / _MANY_ROWS)
-        batch_size = self.batch_size * min(round(math.sqrt(excess)), 8)
-        return self.model_copy(update={"epochs": math.ceil(self.epochs / excess), "batch_size": batch_size})
+from bulwarq.models.borrowing import backends_of
+from bulwarq.models.declaration import Declaration, Declaring
+from bulwarq.models.outputs import LOGITS, Outputs
+from bulwarq.models.recipe import Recipe, Schedule, weights_digest
+from bulwarq.models.seeding import seeded
+from bulwarq.settings import Settings, checked
+from bulwarq.tensors import ArrayLike, as_tensor, check_finite
 
 
-class Classifier(nn.Module, ABC):
+class Classifier(nn.Module, Declaring):
     """A model that knows its inputs and classes.
 
     `cls(schema, config)` must give the right structure without data, since a model file stores only
@@ -44,21 +32,52 @@ class Classifier(nn.Module, ABC):
 
     kind: ClassVar[str]  # its name in model files
     Config: ClassVar[type[Settings]]
+    outputs: Outputs = LOGITS
     like: Tensor  # empty, in the model's precision and on its device
 
     def __init__(self, schema: Schema, config: Any) -> None:
         super().__init__()
-        self._schema = [schema]  # views share it as they share the weights, since it lists the rows seen
+        # Views share these as they share the weights, since training a view changes them.
+        self._shared: dict[str, Any] = {"schema": schema, "recipe": None}
+        self.trained_on: set[int] = set()  # marks of noisy devices
         self.config = config
         self.register_buffer("like", torch.empty(0), persistent=False)
 
     @property
     def schema(self) -> Schema:
-        return self._schema[0]
+        return self._shared["schema"]  # type: ignore[no-any-return]
 
     @schema.setter
     def schema(self, schema: Schema) -> None:
-        self._schema[0] = schema
+        self._shared["schema"] = schema
+
+    @property
+    def recipe(self) -> Recipe | None:
+        """How the model got its present weights, or None if anything unrecorded has changed them."""
+        recipe: Recipe | None = self._shared["recipe"]
+        return recipe if recipe and recipe.digest == weights_digest(self) else None
+
+    @recipe.setter
+    def recipe(self, recipe: Recipe | None) -> None:
+        self._shared["recipe"] = recipe
+
+    def declaration(self) -> Declaration:
+        """State what the model is and can do. A subclass adds to this with `dataclasses.replace`."""
+        front = getattr(self, "front", None)
+        return Declaration(
+            kind=getattr(self, "kind", type(self).__name__),
+            settings={key: value for key, value in self.config or () if isinstance(value, int | float | str)},
+            outputs=self.outputs,
+            schema=self.schema,
+            class_names=self.class_names,
+            front=None if front is None or any(True for _ in front.parameters()) else front,
+            backends=tuple(backends_of(self)),
+            schedule=self.schedule(),
+            recipe=lambda: self.recipe,
+            note_training=self.note_training,
+            check_inputs=self.rows,
+            check_held_out=self.check_held_out,
+        )
 
     @abstractmethod
     def logits(self, rows: Tensor) -> Tensor:
@@ -88,25 +107,15 @@ class Classifier(nn.Module, ABC):
             raise InputError(f"x has type {x.dtype}, but this model takes real numbers.")
         return x.flatten(1).to(self.like)  # type: ignore[no-any-return]
 
-    def loss(self, x: ArrayLike, y: ArrayLike) -> Tensor:
-        """Return what plain training minimises."""
-        return self._cross_entropy(loss_logits(self(x)), y) + self.penalty(x)
-
-    def _cross_entropy(self, logits: Tensor, y: ArrayLike) -> Tensor:
-        return F.cross_entropy(logits, as_labels(y, len(logits), self.schema.n_classes).to(logits.device))
-
-    def penalty(self, x: ArrayLike) -> Tensor | float:
-        """Return the part of `loss` that training keeps under any defence."""
-        return 0.0
-
-    def recipe(self) -> Recipe:
+    def schedule(self) -> Schedule:
         """Return the training settings that suit this model."""
-        return Recipe()
+        return Schedule()
 
-    def note_training(self, data: Dataset) -> None:
+    def note_training(self, data: Dataset, recipe: Recipe | None = None) -> None:
         """Remember which rows the model has now seen, or a later audit would take some for held out."""
-        splits = tuple(dict.fromkeys(self.schema.splits + data.schema.splits))
-        self.schema = self.schema.model_copy(update={"splits": splits})
+        splits = {split.rule: split for split in self.schema.splits + data.schema.splits}
+        self.schema = self.schema.model_copy(update={"splits": tuple(splits.values())})
+        self.recipe = recipe
 
     def check_held_out(self, data: Dataset) -> None:
         """Refuse another split of a source that the model was trained on."""
@@ -130,3 +139,25 @@ class Classifier(nn.Module, ABC):
     @property
     def class_names(self) -> tuple[str, ...]:
         return self.schema.class_names
+
+
+P = ParamSpec("P")
+C = TypeVar("C", bound=Classifier)
+
+
+def builder(build: Callable[Concatenate[Dataset, P], C]) -> Callable[Concatenate[Dataset, P], C]:
+    """Make `build(data, *, ..., seed)` check its arguments, draw from its seed, and start a recipe."""
+    signature = inspect.signature(build)
+
+    @checked
+    @wraps(build)
+    def recorded(data: Dataset, *args: P.args, **settings: P.kwargs) -> C:
+        check_training_rows(data)
+        bound = signature.bind(data, *args, **settings)
+        bound.apply_defaults()
+        with seeded(bound.kwargs["seed"]):
+            model = build(data, *args, **settings)
+        model.recipe = Recipe(settings=to_jsonable_python(bound.kwargs), digest=weights_digest(model))
+        return model
+
+    return recorded  # type: ignore[return-value]  # it takes `data` by name too

@@ -1,13 +1,13 @@
-"""Borrowing a user's model, and giving it back as it was found."""
+"""Changing a model's mode, gradients or backends for a while, and leaving it as it was found."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from bulwarq.backends import Simulator
+from bulwarq.backends import Backend, Simulator
 from bulwarq.errors import InputError
 
 Model = Callable[[Tensor], Tensor]
@@ -37,13 +37,18 @@ def hosts_of(model: object) -> list[Any]:
     return [part for part in parts_of(model) if hasattr(getattr(part, "backend", None), "expectations")]
 
 
+def backends_of(model: object) -> list[Backend]:
+    """Return every backend that `model` runs a circuit on."""
+    return [part.backend for part in hosts_of(model)]
+
+
 @contextmanager
 def evaluating(model: object) -> Iterator[None]:
     """Put a module in eval mode inside the block, then each part back as it was."""
     parts = parts_of(model)
     with ExitStack() as undo:
         if any(part.training for part in parts):
-            undo.callback(_restore_modes, {part: (part.training, _flags(part)) for part in parts})
+            undo.callback(_restore_modes, {part: (part.training, switches(part)) for part in parts})
             parts[0].eval()
         yield
 
@@ -60,7 +65,8 @@ def frozen(model: Model) -> Iterator[None]:
             yield
 
 
-def _flags(part: nn.Module) -> dict[str, bool]:
+def switches(part: nn.Module) -> dict[str, bool]:
+    """Return a module's attributes that are True or False, its mode among them."""
     return {name: value for name, value in vars(part).items() if isinstance(value, bool)}
 
 
@@ -75,14 +81,23 @@ def _restore_modes(found: dict[nn.Module, tuple[bool, dict[str, bool]]]) -> None
 
 
 @contextmanager
-def shots_from_torch(model: Model) -> Iterator[None]:
-    """Let simulators draw from torch's generator. One with its own seed would go on where it last stopped."""
+def replaced_backends(model: object, replacement: Callable[[Backend], Backend]) -> Iterator[None]:
+    """Have each part of `model` run on the replacement for its own backend inside the block."""
     with ExitStack() as undo:
-        for part in hosts_of(model):
-            backend = part.backend
-            if type(backend) is Simulator and backend.seed is not None:
-                twin = Simulator(shots=backend.shots, noise=backend.noise, engine=backend.engine)
-                twin.gradient = backend.gradient
-                undo.callback(setattr, part, "backend", backend)
-                part.backend = twin
+        for host in hosts_of(model):
+            undo.callback(setattr, host, "backend", host.backend)
+            host.backend = replacement(host.backend)
         yield
+
+
+def shots_from_torch(model: Model) -> AbstractContextManager[None]:
+    """Let simulators draw from torch's generator. One with its own seed would go on where it last stopped."""
+
+    def unseeded(backend: Backend) -> Backend:
+        if type(backend) is not Simulator or backend.seed is None:
+            return backend
+        twin = Simulator(shots=backend.shots, noise=backend.noise, engine=backend.engine)
+        twin.gradient = backend.gradient
+        return twin
+
+    return replaced_backends(model, unseeded)

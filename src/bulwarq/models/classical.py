@@ -9,12 +9,11 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from bulwarq.data import Dataset, Schema
-from bulwarq.data.dataset import check_training_rows
 from bulwarq.errors import InputError
-from bulwarq.models.base import Classifier, Recipe
+from bulwarq.models.base import Classifier, builder
 from bulwarq.models.layers import Scaling
-from bulwarq.models.seeding import seeded
-from bulwarq.settings import Settings, validated
+from bulwarq.models.recipe import Schedule
+from bulwarq.settings import Seed, Settings
 
 Width = Annotated[int, Field(gt=0, le=2**16)]
 
@@ -69,25 +68,21 @@ class Fourier(Classifier):
         phases = self.frequencies(self.front(rows))
         return self.head(torch.cat([phases.sin(), phases.cos()], 1))  # type: ignore[no-any-return]
 
-    def recipe(self) -> Recipe:
-        return Recipe(learning_rate=min(0.01, 0.05 / math.sqrt(self.schema.n_features)))
+    def schedule(self) -> Schedule:
+        return Schedule(learning_rate=min(0.01, 0.05 / math.sqrt(self.schema.n_features)))
 
 
-def convnet(data: Dataset, *, n_filters: int = 6, kernel_size: int = 5, seed: int = 0) -> ConvNet:
+@builder
+def convnet(data: Dataset, *, n_filters: Width = 6, kernel_size: PositiveInt = 5, seed: Seed = 0) -> ConvNet:
     """Return an untrained ConvNet for `data`. The defaults are the paper's."""
-    check_training_rows(data)
-    config = validated(ConvNetConfig, n_filters=n_filters, kernel_size=kernel_size)
-    with seeded(seed):
-        model = ConvNet(data.schema, config)
+    model = ConvNet(data.schema, ConvNetConfig(n_filters=n_filters, kernel_size=kernel_size))
     model.front.fit(data)
     return model
 
 
-def fourier(data: Dataset, *, n_frequencies: int = 32, seed: int = 0) -> Fourier:
+@builder
+def fourier(data: Dataset, *, n_frequencies: Width = 32, seed: Seed = 0) -> Fourier:
     """Return an untrained Fourier net for `data`. The default is the paper's."""
-    check_training_rows(data)
-    config = validated(FourierConfig, n_frequencies=n_frequencies)
-    with seeded(seed):
-        model = Fourier(data.schema, config)
+    model = Fourier(data.schema, FourierConfig(n_frequencies=n_frequencies))
     model.front.fit(data)
     return model

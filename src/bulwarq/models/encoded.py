@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 import torch
@@ -13,22 +14,24 @@ from bulwarq.circuits import Ansatz, Circuit, Slot, ansatz, op
 from bulwarq.data import Dataset, Schema
 from bulwarq.data.dataset import check_training_rows
 from bulwarq.models.calibration import Calibration
+from bulwarq.models.declaration import Declaration
 from bulwarq.models.projection import Projection, evenly_spaced, value_order
 from bulwarq.models.quantum import Layers, QuantumClassifier, Qubits
-from bulwarq.settings import Settings, validated
+from bulwarq.settings import Settings, checked, validated
 
 Rotation = Literal["rz", "rx", "ry"]
+Components = Annotated[int, Field(gt=0, le=4096)]
 
 MAX_GATES = 10_000
 CALIBRATION_ROWS = 512
-# Two turns about one axis would only add up, so a qubit's features alternate between two.
+# Two rotations about one axis would only add up, so a qubit's features alternate between two.
 _AXES = {"rz": ("RZ", "RZ"), "rx": ("RX", "RY"), "ry": ("RY", "RX")}
 
 
 class EncodedConfig(Settings):
     n_qubits: Qubits
     n_layers: Layers
-    n_components: Annotated[int, Field(gt=0, le=4096)]
+    n_components: Components
     ansatz: Ansatz
     encoding: Rotation
     span: PositiveFloat
@@ -43,16 +46,9 @@ class EncodedConfig(Settings):
         return self
 
 
-class _CalibrationSettings(Settings):
-    n_rows: Annotated[int, Field(ge=10)]  # a fit to fewer would add more noise than it removes
-
-
 def layout_for(data: Dataset, *, n_components: int | None, **settings: Any) -> EncodedConfig:
-    """Check a layout. By default it encodes two features a qubit, or all of them if the data has fewer."""
-    check_training_rows(data)
-    if n_components is None:
-        n_qubits = validated(EncodedConfig, n_components=1, **settings).n_qubits
-        n_components = min(data.schema.n_features, 2 * n_qubits)
+    """Check a layout. By default it encodes two features per qubit, or all of them if the data has fewer."""
+    n_components = n_components or min(data.schema.n_features, 2 * settings["n_qubits"])
     return validated(EncodedConfig, n_components=n_components, **settings)
 
 
@@ -60,16 +56,19 @@ def angle_encoding(n_qubits: int, n_features: int, rotation: Rotation) -> Circui
     """Put feature i on qubit i mod n. RZ alone would be a mere phase, so H goes before each."""
     operations = []
     for feature in range(n_features):
-        turn, qubit = divmod(feature, n_qubits)
+        layer, qubit = divmod(feature, n_qubits)
         if rotation == "rz":
             operations.append(op("H", qubit))
-        operations.append(op(_AXES[rotation][turn % 2], qubit, Slot(feature)))
+        operations.append(op(_AXES[rotation][layer % 2], qubit, Slot(feature)))
     return Circuit(n_qubits, operations)
 
 
-def calibration_rows(data: Dataset, n_rows: int) -> Tensor:
-    """Choose training rows by their values alone, so that neither choice nor order tells of labels."""
-    n_rows = validated(_CalibrationSettings, n_rows=n_rows).n_rows
+@checked
+def calibration_rows(data: Dataset, *, n_rows: Annotated[int, Field(ge=10)]) -> Tensor:
+    """Choose training rows by their values alone, so that neither choice nor order tells of labels.
+
+    A fit to fewer than ten would add more noise than it removes.
+    """
     check_training_rows(data)
     order = value_order(data.x_train)
     return data.x_train[order[evenly_spaced(len(order), n_rows)]]
@@ -78,7 +77,7 @@ def calibration_rows(data: Dataset, n_rows: int) -> Tensor:
 class Encoded(QuantumClassifier):
     """A fitted front, angle encoding and an ansatz. The head starts with a `Calibration`."""
 
-    encoding = "affine"
+    encoding, fixed_encoding = "affine", True
     head: nn.Sequential
     front: Projection
     weight: Tensor
@@ -95,6 +94,9 @@ class Encoded(QuantumClassifier):
             observables=observables,
             head=nn.Sequential(Calibration(len(observables)), *layers),
         )
+
+    def declaration(self) -> Declaration:
+        return replace(super().declaration(), calibrate=self.calibrate, calibrated=self.calibrated)
 
     @property
     def weight_slots(self) -> range:
@@ -135,7 +137,7 @@ class Encoded(QuantumClassifier):
     @torch.no_grad()
     def calibrate(self, data: Dataset, *, n_rows: int = CALIBRATION_ROWS) -> Self:
         """Fit the head to the backend in use, from one circuit for each of up to `n_rows` training rows."""
-        features = self.front(self.rows(calibration_rows(data, n_rows)))
+        features = self.front(self.rows(calibration_rows(data, n_rows=n_rows)))
         if self.backend.noisy:
             exact = self.on(Simulator()).measure(features)
             self.calibration.fit(self.measure(features), exact)

@@ -2,14 +2,17 @@
 
 import math
 
+from pydantic import PositiveFloat
 from torch import nn
 
 from bulwarq.circuits import Ansatz, z_on_each
 from bulwarq.data import Dataset, Schema
-from bulwarq.models.base import Recipe
-from bulwarq.models.encoded import Encoded, EncodedConfig, Rotation, layout_for
+from bulwarq.models.base import builder
+from bulwarq.models.encoded import Components, Encoded, EncodedConfig, Rotation, layout_for
 from bulwarq.models.layers import Gain
-from bulwarq.models.seeding import seeded
+from bulwarq.models.quantum import Layers, Qubits
+from bulwarq.models.recipe import Schedule
+from bulwarq.settings import Seed
 
 _GAIN = 8.0
 
@@ -25,24 +28,25 @@ class Hybrid(Encoded):
         super().__init__(schema, config, z_on_each(config.n_qubits), Gain(_GAIN), linear)
         self.weight = nn.Parameter(self.random_angles())
 
-    def recipe(self) -> Recipe:
-        return Recipe(epochs=100, batch_size=250, learning_rate=0.03)
+    def schedule(self) -> Schedule:
+        return Schedule(epochs=100, batch_size=250, learning_rate=0.03)
 
 
+@builder
 def hybrid(
     data: Dataset,
     *,
-    n_qubits: int = 4,
-    n_layers: int = 6,
-    n_components: int | None = None,
+    n_qubits: Qubits = 4,
+    n_layers: Layers = 6,
+    n_components: Components | None = None,
     ansatz: Ansatz = "strongly-entangling",
     encoding: Rotation = "rz",
-    span: float = math.pi,
-    seed: int = 0,
+    span: PositiveFloat = math.pi,
+    seed: Seed = 0,
 ) -> Hybrid:
     """Return an untrained hybrid model, with its front fitted to the training rows of `data`.
 
-    The front keeps `n_components` principal components (two a qubit by default) and scales each to
+    The front keeps `n_components` principal components (two per qubit by default) and scales each to
     [0, `span`]. The paper's span is 2 pi, whose two ends are the same state.
     """
     config = layout_for(
@@ -54,7 +58,6 @@ def hybrid(
         encoding=encoding,
         span=span,
     )
-    with seeded(seed):
-        model = Hybrid(data.schema, config)
+    model = Hybrid(data.schema, config)
     model.front.fit(data)
     return model

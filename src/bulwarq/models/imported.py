@@ -1,14 +1,20 @@
 """A model brought in from PennyLane, Qiskit or OpenQASM."""
 
+import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 
+import torch
 from torch import Tensor, nn
 
 from bulwarq.data import Schema
 from bulwarq.errors import InputError, UnsupportedError
+from bulwarq.models.declaration import Declaration
 from bulwarq.models.listing import FIRST_STEP, INPUT, Listing
+from bulwarq.models.outputs import SIGNED_SCORE, Outputs
+from bulwarq.models.probing import probe_outputs
 from bulwarq.models.program import AFFINE, FIXED, Program
 from bulwarq.models.program_steps import CIRCUIT
 from bulwarq.models.quantum import QuantumClassifier
@@ -68,6 +74,20 @@ class Imported(QuantumClassifier):
             self.encoding = "affine" if angles <= AFFINE else "other"
         elif self._plain and self._state is not None and angles == FIXED:
             self.encoding = "amplitude" if program.dependence(self._state) <= AFFINE else "other"
+
+    @cached_property
+    def outputs(self) -> Outputs:  # type: ignore[override]
+        """An import and its file state this. A file of format 1 does not, so it is found on first use."""
+        if math.prod(self.config.operands[self.config.result].shape) == 1:  # a lone probability was widened
+            return SIGNED_SCORE
+        middle = torch.tensor(self.schema.ranges or [[0.5] * self.schema.n_features]).mean(0, keepdim=True)
+        return probe_outputs(copy.deepcopy(self), middle.to(self.like))
+
+    def declaration(self) -> Declaration:
+        return replace(super().declaration(), settings={}, circuits=(self,) if self.single_circuit else ())
+
+    def standalone_head(self) -> Callable[[Tensor], Tensor] | None:
+        return super().standalone_head() if self._plain else None
 
     def angles(self, features: Tensor) -> Tensor:
         if not self.single_circuit:

@@ -1,42 +1,62 @@
-"""Reading a module's output: logits or probabilities, one for each class or a lone one for two."""
+"""What a model's outputs mean. It is decided once per model, and everything reads them through that."""
+
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
+from pydantic import ValidationError
 from torch import Tensor
 
+from bulwarq.errors import InputError
+from bulwarq.settings import Settings, problems
 
-def class_logits(output: Tensor) -> Tensor:
-    """Return a module's output as [B, classes]. A single output is class 1's lead over class 0."""
-    if output.shape[1:] in ((), (1,)):
-        return F.pad(output.reshape(-1, 1), (1, 0))
-    return output
+Meaning = Literal["logits", "probabilities", "score"]
 
 
-def both_probabilities(outputs: Tensor) -> Tensor:
-    """Return probabilities as [B, classes]. A lone one is that of class 1."""
-    if outputs.shape[1:].numel() > 1:
-        return outputs
-    return torch.stack([1 - outputs.flatten(), outputs.flatten()], 1)
+class Outputs(Settings):
+    """A logit for each class, probabilities, or one score that gives class 1 above `threshold`.
+
+    A lone probability is that of class 1. To state this for a module of your own, set its `outputs`.
+    """
+
+    meaning: Meaning
+    threshold: float = 0.0
+    assumed: bool = False  # whether the threshold is only our default, which labelled rows may contradict
+
+    def __init__(self, meaning: Meaning, **settings: Any) -> None:
+        try:
+            super().__init__(**settings | {"meaning": meaning})
+        except ValidationError as error:
+            raise InputError(problems(error)) from None
+        if self.threshold and meaning != "score":
+            raise InputError(f"Only a score has a threshold, and these outputs are {meaning}.")
+
+    def scores(self, output: Tensor) -> Tensor:
+        """Return [B, classes], where the highest is the prediction. This is affine in the output."""
+        if output.shape[1:].numel() > 1:
+            if self.meaning == "score":
+                raise InputError(f"The model should give one score, but returns shape {tuple(output.shape)}.")
+            return output
+        lone = output.reshape(-1, 1)
+        if self.meaning == "probabilities":
+            return torch.cat([1 - lone, lone], 1)
+        return F.pad(lone - self.threshold if self.threshold else lone, (1, 0))
+
+    def logits(self, output: Tensor) -> Tensor:
+        """Return logits [B, classes]. Those of probabilities are their logarithms."""
+        scores = self.scores(output)
+        if self.meaning != "probabilities":
+            return scores
+        return scores.clamp(min=torch.finfo(scores.dtype).tiny).log()
+
+    def probabilities(self, output: Tensor) -> Tensor:
+        """Return float64 probabilities [B, classes]."""
+        scores = self.scores(output.double())
+        return scores.clamp(0, 1) if self.meaning == "probabilities" else scores.softmax(1)
 
 
-def class_probabilities(output: Tensor) -> Tensor:
-    """Return a module's output as float64 probabilities. Rows that all are probabilities stay as they are."""
-    return output.double() if are_probabilities(output) else class_logits(output).double().softmax(1)
-
-
-def loss_logits(output: Tensor) -> Tensor:
-    """Return a module's output as a loss needs it: logits, or the logarithms of probabilities."""
-    return (output + 1e-12).log() if are_probabilities(output) else class_logits(output)
-
-
-def are_probabilities(output: Tensor, tolerance: float = 1e-5) -> bool:
-    """Say whether every row holds a chance for each class. Values cannot tell that of a lone output."""
-    scores = output.detach()
-    if scores.shape[1:] in ((), (1,)) or not scores.numel() or scores.min().item() < 0:
-        return False
-    return bool(((scores.sum(1) - 1).abs() <= tolerance).all())
-
-
-def leaves_0_to_1(output: Tensor, rounding: float = 1e-5) -> bool:
-    """Say whether some value shows that this is no probability. NaN shows nothing."""
-    return bool(((output - 0.5).abs() > 0.5 + rounding).any())
+LOGITS, PROBABILITIES, SIGNED_SCORE = (
+    Outputs("logits"),
+    Outputs("probabilities"),
+    Outputs("score", assumed=True),
+)

@@ -2,7 +2,8 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 import torch
@@ -16,6 +17,7 @@ from bulwarq.data import Schema
 from bulwarq.errors import InputError
 from bulwarq.models.base import Classifier
 from bulwarq.models.calibration import device_mark, warn_uncalibrated
+from bulwarq.models.declaration import Declaration
 from bulwarq.tensors import ArrayLike
 
 Encoding = Literal["affine", "amplitude", "other"]
@@ -33,6 +35,7 @@ class QuantumClassifier(Classifier):
     """
 
     encoding: Encoding = "other"
+    fixed_encoding = False  # whether it is known that no training shapes the angles that the input feeds
 
     def __init__(
         self,
@@ -50,7 +53,9 @@ class QuantumClassifier(Classifier):
         self.observables = tuple(observables)
         self.head = head
         self.backend: Backend = Simulator()
-        self.trained_on: set[int] = set()  # marks of noisy devices; views share it, like the weights
+
+    def declaration(self) -> Declaration:
+        return replace(super().declaration(), circuits=(self,), on=self._on_one)
 
     @abstractmethod
     def angles(self, features: Tensor) -> Tensor:
@@ -72,6 +77,14 @@ class QuantumClassifier(Classifier):
         origin = torch.zeros_like(self.front(self.rows(torch.zeros(1, self.schema.n_features))))
         angles = self.angles(torch.cat([origin, torch.eye(origin.shape[1]).to(origin)]))
         return angles[1:] - angles[:1]
+
+    def feature_rates(self) -> Tensor | None:
+        """Return how fast each feature can shift all angles, [1, features], if that is quick to say."""
+        return None
+
+    def standalone_head(self) -> Callable[[Tensor], Tensor] | None:
+        """Return the map from expectations to class scores, if it needs nothing else."""
+        return lambda expectations: self.outputs.scores(self.head(expectations))
 
     def encode(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
         """Return the angles and the start amplitudes for checked, flat rows."""
@@ -114,6 +127,11 @@ class QuantumClassifier(Classifier):
         view = copy.copy(self)
         view.backend = backend
         return view
+
+    def _on_one(self, *backends: Backend, allow_same_provider: bool = False) -> Self:
+        if len(backends) > 1:
+            raise InputError(f"{len(backends)} backends were named, but the model is not split. Name one.")
+        return self.on(*backends)
 
 
 def check_backend(backend: object) -> None:

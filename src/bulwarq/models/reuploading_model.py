@@ -4,15 +4,16 @@ import math
 
 import torch
 import torch.nn.functional as F
+from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
 from bulwarq.data import Dataset, Schema
-from bulwarq.data.dataset import check_training_rows
-from bulwarq.models.base import Recipe
+from bulwarq.models.base import builder
 from bulwarq.models.layered import Layered, LayeredConfig, default_qubits
-from bulwarq.models.layers import is_table
-from bulwarq.models.seeding import seeded
-from bulwarq.settings import validated
+from bulwarq.models.layers import Scaling, is_table
+from bulwarq.models.quantum import Layers, Qubits
+from bulwarq.models.recipe import Schedule
+from bulwarq.settings import Seed, validated
 
 
 class Reuploading(Layered):
@@ -43,30 +44,41 @@ class Reuploading(Layered):
         terms = F.pad(features * self.weight, (0, -n_features % n_slots))
         return terms.view(n_rows, -(-n_features // n_slots), n_slots).sum(1) + self.bias
 
-    def recipe(self) -> Recipe:
-        # Adam moves all weights at one pace, so the more there are, the further a step turns the state.
+    def schedule(self) -> Schedule:
+        # Adam moves all weights at one pace, so the more there are, the further a step rotates the state.
         rate = 0.015 if is_table(self.schema) else 0.03
-        return Recipe(batch_size=32, learning_rate=rate * min(1, math.sqrt(768 / len(self.weight))))
+        return Schedule(batch_size=32, learning_rate=rate * min(1, math.sqrt(768 / len(self.weight))))
 
     def encoding_weights(self) -> Tensor:
         return F.pad(self.weight, (0, -len(self.weight) % len(self.bias))).view(-1, len(self.bias))
 
+    def feature_rates(self) -> Tensor | None:
+        if type(self).angles is not Reuploading.angles or type(self.front) is not Scaling:
+            return None
+        if not self.weight.requires_grad:
+            return None
+        gain = self.front.gain
+        return (
+            F.pad(self.weight.abs(), (0, -len(self.weight) % len(gain))).view(1, -1, len(gain)).sum(1)
+            * gain.abs()
+        )
 
+
+@builder
 def reuploading(
     data: Dataset,
     *,
-    n_qubits: int | None = None,
-    n_layers: int | None = None,
-    logit_scale: float | None = None,
-    init_scale: float = 0.01,
-    seed: int = 0,
+    n_qubits: Qubits | None = None,
+    n_layers: Layers | None = None,
+    logit_scale: PositiveFloat | None = None,
+    init_scale: NonNegativeFloat = 0.01,
+    seed: Seed = 0,
 ) -> Reuploading:
     """Return an untrained re-uploading classifier for `data`.
 
     Logits are <Z> times `logit_scale`, and weights start from `init_scale` times U[0, 1). Images get the
     paper's 8 qubits and 32 layers by default, and tables a smaller circuit.
     """
-    check_training_rows(data)
     table = is_table(data.schema)
     qubits, layers, scale = (default_qubits(data.schema), 16, 12.0) if table else (8, 32, 25.0)
     config = validated(
@@ -76,8 +88,7 @@ def reuploading(
         logit_scale=scale if logit_scale is None else logit_scale,
         init_scale=init_scale,
     )
-    with seeded(seed):
-        model = Reuploading(data.schema, config)
+    model = Reuploading(data.schema, config)
     # A column enters many angles, which add up. A narrow spread makes the model start out smooth.
     model.front.fit(data, spread=0.1)  # type: ignore[operator]
     return model

@@ -3,4 +3,4 @@
 Each medium has a module of its own; import from there.
 """
 
-FILES = PAGE, RECORD = "report.html", "report.json"
+PAGE, RECORD = "report.html", "report.json"

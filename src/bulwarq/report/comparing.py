@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 
 from bulwarq import text
 from bulwarq.report.figures import PALETTE, Series, line_figure, matrix_figure
-from bulwarq.report.steps import Step
 from bulwarq.report.words import NORMS
-from bulwarq.results.study import UNFINISHED, Curve, Mean, Remark, Study
+from bulwarq.results.finding import Finding, advice
+from bulwarq.results.study import UNFINISHED, UNTESTED, Curve, Mean, Remark, Study
 
 Measures = dict[str, dict[str, Curve]]  # by measure, then by variant
 
@@ -37,9 +37,8 @@ _CURVES = {
     "control_accuracy_at_labels": ("With nothing stolen", "The thief's own labels, for each class", True),
     "lipschitz_bound_at_epoch": ("Lipschitz bound in training", "Epoch", False),
 }
-_OF_THEFT = ("theft_", "thief_", "control_", "advantage_", "centred_")
-_COLUMNS_A_TABLE = 4  # what the page holds without scrolling
-_LINES_A_PLOT = 4  # two rows of legend
+_COLUMNS_PER_TABLE = 4  # what the page holds without scrolling
+_LINES_PER_PLOT = 4  # two rows of legend
 _MOST_DRAWN = 24  # variants; beyond that only tables can be read
 
 
@@ -51,13 +50,20 @@ class Table(NamedTuple):
 
 
 def sections(study: Study, data: str) -> dict[str, Measures]:
-    """Return one data set's figures under headings: with no attack, under each threat, and of theft."""
-    threats = study.means[data]
-    theft = {name: by for name, by in threats[""].items() if name.startswith(_OF_THEFT)}
+    """Return one data set's figures under headings: with no attack, under each threat, and by section."""
+    threats = {
+        threat: {name: by for name, by in measures.items() if name not in (UNFINISHED, UNTESTED)}
+        for threat, measures in study.means[data].items()
+    }
+    plain = threats.pop("")
+    later = {
+        section.title: {name: plain.pop(name) for name in section.figures if name in plain}
+        for section in study.sections
+    }
     found = {
-        "With no attack": {name: by for name, by in threats[""].items() if name not in (*theft, UNFINISHED)},
-        **{f"Under {threat_name(study, name)}": measures for name, measures in threats.items() if name},
-        "Theft": theft,
+        "With no attack": plain,
+        **{f"Under {threat_name(study, t)}": by for t, by in threats.items()},
+        **later,
     }
     return {heading: measures for heading, measures in found.items() if measures}
 
@@ -79,16 +85,18 @@ def extremes(study: Study, measure: str) -> Iterator[tuple[str, dict[str, str]]]
                 yield setting, {value: _first_of(holders[value]) for value in (values[0], values[-1])}
 
 
-def next_step(study: Study) -> Step:
+def next_step(study: Study) -> Finding:
     """Say what the study file should gain, to get from attacked models to defended and proved ones."""
     again = "and run it again. Only the new steps run."
     if all(row.cell.defense == "none" for row in study.measurements):
         norm, eps = next(iter(study.threats.values()))
         tables = f'[defenses.none]\n[defenses.adversarial]\nnorm = "{norm}"\neps = {eps}'
-        return Step(f"Give the study these defences, {again}", tables)
+        return advice("harden", f"Give the study these defences, {again}", tables)
     if all(row.measure != "certified_accuracy" for row in study.measurements):
-        return Step(f'An attack that fails proves nothing. Put "proof" in the measure list, {again}')
-    return Step("Each trained model is in the folder models, for bulwarq audit, predict and serve.")
+        return advice(
+            "prove", f'An attack that fails proves nothing. Put "proof" in the measure list, {again}'
+        )
+    return advice("use", "Each trained model is in the folder models, for bulwarq audit, predict and serve.")
 
 
 def _first_of(variants: list[str]) -> str:
@@ -105,11 +113,11 @@ def subjects(remarks: Iterable[Remark]) -> list[str]:
 
 
 def tables(measures: Measures, n_seeds: int) -> Iterator[Table]:
-    """Yield the figures that are one number a cell, a few columns at a time, the fullest first."""
+    """Yield the figures that are one number per cell, a few columns at a time, the fullest first."""
     names = [name for name, by in measures.items() if None in next(iter(by.values()))]
     names.sort(key=lambda name: -len(measures[name]))
-    for first in range(0, len(names), _COLUMNS_A_TABLE):
-        columns = {name: measures[name] for name in names[first : first + _COLUMNS_A_TABLE]}
+    for first in range(0, len(names), _COLUMNS_PER_TABLE):
+        columns = {name: measures[name] for name in names[first : first + _COLUMNS_PER_TABLE]}
         yield Table(
             [_HEADINGS.get(name, name.replace("_", " ").capitalize()) for name in columns],
             {
@@ -125,14 +133,17 @@ def tables(measures: Measures, n_seeds: int) -> Iterator[Table]:
 def plots(measures: Measures, clean: Measures) -> Iterator[tuple[str, Figure]]:
     """Yield a title and a figure for each kind of curve, a few variants at a time."""
     variants = list(clean["accuracy"])  # each keeps its group and its colour in every plot
-    n_plots = math.ceil(len(variants) / _LINES_A_PLOT)
+    n_plots = math.ceil(len(variants) / _LINES_PER_PLOT)
     size = math.ceil(len(variants) / n_plots)  # evenly, so that no line is left alone
     for name, (title, x_label, log_x) in _CURVES.items():
-        curves, is_share = measures.get(name, {}), "accuracy" in name
+        curves, is_fraction = measures.get(name, {}), "accuracy" in name
         for first in range(0, len(variants) if len(curves) <= _MOST_DRAWN else 0, size):
             group = zip(variants[first : first + size], PALETTE, strict=False)
-            if series := [_series(v, curves[v], colour, is_share) for v, colour in group if v in curves]:
-                yield title, line_figure(series, x_label, log_x=log_x, y_label=None if is_share else "Bound")
+            if series := [_series(v, curves[v], colour, is_fraction) for v, colour in group if v in curves]:
+                yield (
+                    title,
+                    line_figure(series, x_label, log_x=log_x, y_label=None if is_fraction else "Bound"),
+                )
 
 
 def heat_map(measures: Measures, clean: Measures) -> Figure | None:
@@ -149,13 +160,13 @@ def heat_map(measures: Measures, clean: Measures) -> Figure | None:
     return matrix_figure(list(by_target), [unattacked, *attacked])
 
 
-def _limits(mean: Mean, is_share: bool) -> tuple[float, float]:
+def _limits(mean: Mean, is_fraction: bool) -> tuple[float, float]:
     low, high = mean.interval or (mean.value, mean.value)
-    return max(low, 0), min(high, 1) if is_share else high
+    return max(low, 0), min(high, 1) if is_fraction else high
 
 
-def _series(variant: str, curve: Curve, colour: str, is_share: bool) -> Series:
-    limits = [_limits(mean, is_share) for mean in curve.values()]
+def _series(variant: str, curve: Curve, colour: str, is_fraction: bool) -> Series:
+    limits = [_limits(mean, is_fraction) for mean in curve.values()]
     return Series(
         variant, [float(at or 0) for at in curve], [mean.value for mean in curve.values()], limits, colour
     )

@@ -83,8 +83,8 @@ def line_figure(
                 f"The series {line.label!r} must have one y for each x, and one interval or none."
             )
     with _accuracy_axes(x_label, floor) as axes:
-        for line, (turn, marker) in zip(series, cycle(zip(PALETTE, "so^Dv*", strict=True))):
-            colour = line.colour or turn
+        for line, (default, marker) in zip(series, cycle(zip(PALETTE, "so^Dv*", strict=True))):
+            colour = line.colour or default
             # Hollow marks of different shapes still show where one line lies on another.
             marks = {"marker": marker, "markerfacecolor": "none", "markevery": len(line.x) // 6 + 1}
             style: Any = {"linestyle": (0, (4, 2)), "linewidth": 1} if line.dashed else marks
@@ -165,6 +165,8 @@ def training_figure(history: History) -> Figure:
 def cloning_figure(theft: TheftAudit) -> Figure:
     """Draw a copy's accuracy against the number of queries that trained it."""
     _check(theft, TheftAudit, _A_THEFT_AUDIT)
+    if not theft.cloning:
+        raise InputError("This audit did not query the model. Call audit_theft with query_remote=True.")
     series = [
         Series(f"From {curve.answers}", [p.queries for p in curve.points], [p.accuracy for p in curve.points])
         for curve in theft.cloning

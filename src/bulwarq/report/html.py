@@ -3,18 +3,12 @@
 from functools import cache
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
 from bulwarq import text
-from bulwarq.report import comparing, figures, pictures, verdict, words
-from bulwarq.results.audit import AuditRecord
-
-
-def audit_page(audit: AuditRecord) -> str:
-    """Return the report of an audit."""
-    return render("audit_page.html", audit=audit)
+from bulwarq.report import comparing, figures, pictures, words
 
 
 def render(template: str, **values: Any) -> str:
@@ -22,10 +16,21 @@ def render(template: str, **values: Any) -> str:
     return _environment().get_template(template).render(values)
 
 
+def macros(source: str, **values: Any) -> Any:
+    """Return the macros that a template's source defines, with `values` in their reach."""
+    return _compiled(source).make_module(values)
+
+
+@cache
+def _compiled(source: str) -> Template:
+    return _environment().from_string(source)
+
+
 @cache
 def _environment() -> Environment:
     environment = Environment(
-        loader=PackageLoader("bulwarq.report"),
+        # A section keeps its templates beside its code, and names them by their path in the package.
+        loader=ChoiceLoader([PackageLoader("bulwarq.report"), PackageLoader("bulwarq", "")]),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
@@ -36,7 +41,7 @@ def _environment() -> Environment:
     environment.filters |= {
         function.__name__: function for function in (*formats, words.protection_name, svg)
     }
-    modules = comparing, figures, pictures, verdict, words
+    modules = comparing, figures, pictures, words
     environment.globals |= {module.__name__.rpartition(".")[2]: module for module in modules}
     return environment
 

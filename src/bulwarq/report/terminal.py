@@ -1,65 +1,52 @@
-"""An audit's verdict and figures for a terminal."""
+"""An audit's verdicts and figures for a terminal."""
 
+from collections.abc import Iterator, Sequence
 from textwrap import indent
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from bulwarq.report.verdict import Answer, answers
-from bulwarq.report.words import compared, threat_in_full
-from bulwarq.results.audit import AuditRecord
-from bulwarq.text import counted, percent, span, visible
+from bulwarq.results.finding import Answer, Finding
+from bulwarq.text import visible
 
 _COLOURS = {"bad": "red", "mixed": "yellow", "good": "green", "unknown": "default"}
 
 
-def summary(audit: AuditRecord) -> RenderableType:
+def summary(answers: Sequence[Answer]) -> RenderableType:
     """Return what to print after an audit. Every string is a `Text`, so that none is read as markup."""
-    fooling, stealing = answers(audit)
-    notes = [threat_in_full(audit.evaluation.threat, audit.data)]
-    notes += [audit.robustness.no_proof] if audit.robustness.no_proof else []
-    details = Group(
-        _accuracies(audit),
-        "",
-        *(Text(visible(note), "dim") for note in notes),
-        *(
-            Text(visible(f"Warning: {found.title}. {found.meaning}"), "yellow")
-            for found in audit.evaluation.warnings
-        ),
-    )
-    return Group("", _answer(fooling), "", _answer(stealing), "", details, "")
+    verdicts = (line for answer in answers for line in _verdict(answer))
+    return Group("", *verdicts, *(line for answer in answers for line in _details(answer)))
 
 
-def next_steps(audit: AuditRecord) -> list[str]:
-    """Return each step's advice and command, which must be printed unwrapped so that they can be copied."""
-    steps = [answer.step for answer in answers(audit) if answer.step]
-    return [visible(f"Next: {step.advice}\n{indent(step.code, '  ')}".strip()) for step in steps]
+def next_step(step: Finding) -> str:
+    """Return advice and its command, which must be printed unwrapped so that it can be copied."""
+    return visible(f"Next: {step.action}\n{indent(step.command, '  ')}".strip())
 
 
-def _answer(answer: Answer) -> RenderableType:
-    heading = Text.assemble((f"{answer.question} ", "bold"), (answer.word, f"bold {_COLOURS[answer.tone]}"))
-    return Group(heading, Text(visible(answer.reason)))
+def _verdict(answer: Answer) -> Iterator[RenderableType]:
+    yield Text.assemble((f"{answer.question} ", "bold"), (answer.word, f"bold {_COLOURS[answer.tone]}"))
+    yield Text(visible(answer.reason))
+    if answer.untested:
+        yield Text(visible(answer.untested), "dim")
+    yield ""
 
 
-def _accuracies(audit: AuditRecord) -> Table:
-    table = Table(counted(audit.data.n_test, "test row"), box=None, pad_edge=False)
-    columns = []
-    for name, robustness in compared(audit).items():
-        table.add_column(name or "Accuracy", justify="right")
-        table.add_column("95% interval", style="dim", header_style="dim")
-        evaluation, proof = robustness.evaluation, robustness.proof
-        columns.append(
-            [
-                (percent(evaluation.clean_accuracy), span(evaluation.clean_interval)),
-                (percent(evaluation.robust_accuracy), span(evaluation.robust_interval)),
-                (percent(proof.certified_accuracy), span(proof.certified_interval))
-                if proof
-                else ("none", ""),
-            ]
-        )
-    for row, *cells in zip(
-        ("No attack", "Attacked (upper bound)", "Proved (lower bound)"), *columns, strict=True
-    ):
-        table.add_row(row, *(cell for pair in cells for cell in pair))
-    return table
+def _details(answer: Answer) -> Iterator[RenderableType]:
+    if answer.table:
+        headings, *rows = ([Text(visible(cell)) for cell in row] for row in answer.table)
+        table = Table(box=None, pad_edge=False)
+        table.add_column(headings[0])
+        for heading in headings[1:]:
+            faint = "dim" if "interval" in heading else None
+            table.add_column(heading, justify="left" if faint else "right", style=faint, header_style=faint)
+        for row in rows:
+            table.add_row(*row)
+        yield from (table, "")
+    for finding in answer.findings:
+        if finding.severity == "warning":
+            yield Text(visible(f"Warning: {finding.title}. {finding.meaning}"), "yellow")
+        else:
+            yield Text(visible(finding), "dim")
+    if answer.findings:
+        yield ""

@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from bulwarq.results.audit import AuditRecord, DataRecord, ModelRecord, Robustness
+from bulwarq.kinds import KINDS
+from bulwarq.results.audit import DataRecord, ModelRecord
 from bulwarq.results.base import ThreatRecord
 from bulwarq.results.certification import Certification
 from bulwarq.text import counted, number, percent
@@ -24,23 +25,8 @@ METHODS = {
     "second order": "the second-order bound",
     "branch and bound": "branch and bound",
 }
-_MODELS = {
-    "reuploading": "Re-uploading classifier",
-    "amplitude": "Amplitude-encoded classifier",
-    "hybrid": "Hybrid classifier",
-    "convnet": "ConvNet",
-    "fourier": "Fourier net",
-    "stiq": "STIQ split model",
-    "sealed": "Sealed split model",
-    "imported": "Imported model",
-}
 _ATTACKS = {"verifier": "The verifier's search", "linear": "One linear step", "apgd": "APGD", "spsa": "SPSA"}
 _PROTECTIONS = {"stiq": "STIQ", "sealed": "Sealed"}
-
-
-def compared(audit: AuditRecord) -> dict[str, Robustness]:
-    """Return an audit's models by their labels. A lone model needs none."""
-    return {"Before": audit.before, "After": audit.robustness} if audit.before else {"": audit.robustness}
 
 
 def shots_needed(proof: Certification) -> str:
@@ -74,11 +60,11 @@ def attack_name(attack: str) -> str:
 
 
 def model_name(model: ModelRecord) -> str:
-    return _MODELS.get(model.kind, model.kind)
+    return KINDS[model.kind].title if model.kind in KINDS else model.kind
 
 
-def protection_name(kind: str) -> str:
-    return _PROTECTIONS.get(kind, "Unprotected")
+def protection_name(protection: str) -> str:
+    return _PROTECTIONS.get(protection, "Unprotected")
 
 
 def threat_name(threat: ThreatRecord) -> str:

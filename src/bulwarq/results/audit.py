@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from bulwarq.results.base import Record, Result, Values
 from bulwarq.results.certification import Certification
@@ -20,6 +20,7 @@ class DataRecord(Record):
     feature_names: tuple[str, ...] | None
     spans: tuple[float, ...]  # each feature's bounds, or its training range where it has none
     notes: tuple[str, ...]
+    training_rows_scored: bool = False  # since every test row repeats one
 
 
 class ModelRecord(Record):
@@ -50,7 +51,7 @@ class Move(Record):
 
     @property
     def relative(self) -> float:
-        """The mean move as a share of the span."""
+        """The mean move as a fraction of the span."""
         return self.mean / self.span if self.span else 0
 
 
@@ -63,6 +64,7 @@ class Robustness(Record):
     no_proof: str | None  # why there is none
     examples: tuple[Example, ...]
     moves: tuple[Move, ...]  # empty for images
+    influence: float = 1.0  # the fraction of the lead over chance that rests on inputs the threat can move
 
 
 class Theft(Record):
@@ -82,35 +84,12 @@ class Invocation(Record):
 
 
 class AuditRecord(Result):
-    """Whether a model can be fooled or stolen."""
+    """What every audit holds. Each of its sections adds keys of its own."""
 
-    format: Literal[1] = 1
+    model_config = ConfigDict(extra="allow")
+
+    format: Literal[2] = 2
+    model: ModelRecord
     data: DataRecord
     default_threat: bool = False  # the caller gave none
-    robustness: Robustness
-    before: Robustness | None = None  # an earlier model, on the same rows and under the same threat
-    theft: Theft | None = None
-    no_theft: str | None = None  # why there is none
     invocation: Invocation | None = None
-
-    @property
-    def evaluation(self) -> Evaluation:
-        return self.robustness.evaluation
-
-    @property
-    def proof(self) -> Certification | None:
-        return self.robustness.proof
-
-    @property
-    def clean_accuracy(self) -> float:
-        return self.evaluation.clean_accuracy
-
-    @property
-    def robust_accuracy(self) -> float:
-        """What the attacks left standing: an upper bound."""
-        return self.evaluation.robust_accuracy
-
-    @property
-    def certified_accuracy(self) -> float | None:
-        """What was proved: a lower bound, or None if the model admits no proof."""
-        return None if self.proof is None else self.proof.certified_accuracy

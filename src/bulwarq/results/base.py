@@ -4,7 +4,6 @@ import base64
 import io
 import platform
 from functools import cache
-from importlib import import_module
 from importlib.metadata import version
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -14,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidat
 from scipy.special import betaincinv
 from torch import Tensor
 
+from bulwarq import results
 from bulwarq.threats import Threat
 from bulwarq.version import __version__
 
@@ -79,8 +79,7 @@ class Result(Record):
         return hash(self.model_dump_json())
 
     def _repr_html_(self) -> str:
-        # Imported by name and only on demand, since presentation lies above results.
-        return import_module("bulwarq.report.notebook").fragment(self)  # type: ignore[no-any-return]
+        return results.as_html(self)
 
 
 class Interval(NamedTuple):

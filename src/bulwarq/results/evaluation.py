@@ -1,24 +1,10 @@
 """The records of an evaluation and of a transfer matrix."""
 
-from typing import Literal
-
 from pydantic import Field
 
 from bulwarq.results.base import Inputs, Interval, Record, Result, ThreatRecord, Values
+from bulwarq.results.finding import Finding
 from bulwarq.text import counted, percent
-
-
-class Finding(Record):
-    """Something about the model that bears on how to read the figures.
-
-    A warning means that they may flatter the model. A note only says how it was handled.
-    """
-
-    code: str  # stable, for programs; the rest is for people
-    severity: Literal["warning", "note"]
-    title: str
-    meaning: str
-    action: str  # what the evaluation did about it
 
 
 class ClassResult(Record):

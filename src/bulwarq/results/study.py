@@ -9,10 +9,11 @@ from pydantic import Field
 from scipy.special import stdtrit
 
 from bulwarq.results.base import Interval, Record, Result
+from bulwarq.results.finding import Finding
 
-UNFINISHED = (
-    "unfinished"  # the measure that marks a short run which left a model no better than a fixed answer
-)
+# Measures that only mark a model as not to be ranked.
+UNFINISHED = "unfinished"  # a short run left it no better than a fixed answer
+UNTESTED = "untested"  # the threat or the test rows could show nothing of it
 
 
 class Cell(NamedTuple):
@@ -46,6 +47,19 @@ class Remark(Record):
     text: str
 
 
+class Overview(Record):
+    """How a study's report presents one section of the audit."""
+
+    question: str
+    quantity: str  # what `measure` is, in words
+    measure: str  # the figure that models are ranked by
+    note: str = ""  # how to read it, and what it leaves out
+    step: Finding | None = None
+    title: str = ""  # of the table of its figures, if they need no threat
+    option: str = ""  # the word in the study's `measure` list that asks for it
+    figures: tuple[str, ...] = ()  # the names of those that the study measured
+
+
 class Mean(NamedTuple):
     """A mean over seeds, with Student's 95% interval if there are several."""
 
@@ -63,6 +77,7 @@ class Study(Result):
     name: str
     seeds: tuple[int, ...]
     threats: dict[str, tuple[str, float]]  # each one's norm, and its eps as a fraction of a feature's span
+    sections: tuple[Overview, ...] = Field((), repr=False)
     computed: int
     reused: int
     failures: tuple[Remark, ...]
@@ -86,11 +101,15 @@ class Study(Result):
         """Return each variant's figure, the highest first.
 
         An accuracy counts as the lower of itself and its mean over classes. A variant is left out if any of
-        its seeds failed to train or to learn, since the other seeds would flatter it.
+        its seeds failed to train or to learn, since the other seeds would flatter it, or if the threat
+        could not test it.
         """
         trained = {row.cell for row in self.measurements if row.measure == "accuracy"}
         unfit = {failure.cell for failure in self.failures if not failure.cell.threat} - trained
         unfit |= {row.cell for row in self.measurements if row.measure == UNFINISHED}
+        unfit |= {
+            row.cell for row in self.measurements if row.measure == UNTESTED and row.cell.threat == threat
+        }
         unranked = {cell.variant for cell in unfit if cell.data == data}
         measures = self.means[data][threat]
         balanced = measures.get(f"balanced_{measure}", {})

@@ -1,16 +1,20 @@
 """The record of a theft audit. Accuracies are fractions, and an advantage is a difference of two."""
 
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import model_validator
 
 from bulwarq.errors import InputError
 from bulwarq.results.base import Interval, Record, Result
+from bulwarq.results.finding import Finding
 from bulwarq.text import counted, percent
 
 Access = Literal["circuit", "circuit and head", "all circuits", "all circuits and heads"]
+Protection = Literal["none", "stiq", "sealed"]
 
 
 class Advantage(Record):
-    """What stolen parts are worth to a thief who has `labels` labelled rows a class."""
+    """What stolen parts are worth to a thief who has `labels` labelled rows per class."""
 
     labels: int
     thief_accuracy: float
@@ -44,7 +48,7 @@ class ClonePoint(Record):
 
     queries: int
     accuracy: float
-    agreement: float  # with the model's own predictions
+    agreement: float  # with the model's own answers, as it is served
 
 
 class CloningCurve(Record):
@@ -60,18 +64,30 @@ class TheftAudit(Result):
     `advantage`, `interval`, `strongest_thief` and `placebo` are those of `headline`.
     """
 
-    kind: str  # the model's: "sealed", "stiq", or that of an unprotected model
+    kind: str  # the model's
+    protection: Protection
     n_shares: int  # 1 for an unprotected model
     n_unlabelled: int
     n_test: int
     draws: int
     accuracy: float  # the model's own, on exact values
     baseline_accuracy: float  # an SVM with no circuit, on the same encoded inputs and training labels
-    chance: float  # the share of the commonest class
+    chance: float  # the fraction in the commonest class
     shares: tuple[ShareAccuracy, ...]  # empty for a sealed model, whose shares have no head
     curves: tuple[TheftCurve, ...]  # the first is all that leaves home: every circuit, and no head
-    cloning: tuple[CloningCurve, ...]
-    findings: tuple[str, ...]  # in words for the user
+    cloning: tuple[CloningCurve, ...]  # empty if querying the model would have cost shots
+    findings: tuple[Finding, ...]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict) or "protection" in fields:
+            return fields
+        notes = [
+            {"code": "theft", "severity": "note", "meaning": text} for text in fields.get("findings", ())
+        ]
+        protection = fields.get("kind") if fields.get("kind") in ("stiq", "sealed") else "none"
+        return fields | {"protection": protection, "findings": notes}
 
     @property
     def headline(self) -> Advantage:
@@ -112,7 +128,7 @@ class TheftAudit(Result):
     def __repr__(self) -> str:
         gain = self.headline
         return (
-            f"<TheftAudit: with {counted(gain.labels, 'label')} a class, a thief reaches "
+            f"<TheftAudit: with {counted(gain.labels, 'label')} per class, a thief reaches "
             f"{percent(gain.thief_accuracy)} with the circuits and {percent(gain.control_accuracy)} without>"
         )
 

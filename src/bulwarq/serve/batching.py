@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from starlette.exceptions import HTTPException
 
-from bulwarq.errors import InputError
+from bulwarq.errors import RowError
 
 Rows = NDArray[Any]
 _Jobs = SimpleQueue[tuple[Rows, Future[Rows]] | None]
@@ -58,7 +58,7 @@ class Batcher:
                 values, np.cumsum([len(query.rows) for query in batch[:-1]], dtype=int)
             )
         except Exception as error:
-            if isinstance(error, InputError) and len(batch) > 1:  # one query's fault must not fail the rest
+            if isinstance(error, RowError) and len(batch) > 1:  # one query's fault must not fail the rest
                 await self._answer(batch[: len(batch) // 2])
                 await self._answer(batch[len(batch) // 2 :])
                 return

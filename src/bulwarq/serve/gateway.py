@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 
 from bulwarq.errors import InputError
 from bulwarq.models.base import Classifier
+from bulwarq.models.declaration import declaration_of
 from bulwarq.serve.answering import probabilities
 from bulwarq.serve.batching import Batcher
 from bulwarq.serve.guards import Allowance, Limits, check_access, check_token, read_json_body
@@ -25,7 +26,7 @@ def create_app(
 
     Without a `token` it answers only on loopback. With `class_only` no query gets probabilities.
     """
-    if not isinstance(model, Classifier):
+    if declaration_of(model).schema is None:
         raise InputError(
             f"Only a Bulwarq model knows its inputs and classes, and this is a {type(model).__name__}."
         )

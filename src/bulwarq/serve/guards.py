@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from bulwarq.errors import InputError
-from bulwarq.settings import settle
+from bulwarq.settings import check_fields
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class Limits:
     body_seconds: PositiveFloat = 30.0  # `Server` gives the headers as long
 
     def __post_init__(self) -> None:
-        settle(self)
+        check_fields(self)
 
 
 @lru_cache(maxsize=16)

@@ -1,5 +1,5 @@
-"""Training a model so that no provider who runs it can use it."""
+"""Models that no provider who runs them can use. `__init__.pyi` lists the names."""
 
-from bulwarq.split.training import train_split
+import lazy_loader
 
-__all__ = ["train_split"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -6,7 +6,7 @@ from bulwarq.backends.device import Device
 from bulwarq.backends.jobs import Cost
 from bulwarq.errors import LimitError
 from bulwarq.models.encoded import CALIBRATION_ROWS
-from bulwarq.models.split import SplitModel
+from bulwarq.split.base import SplitModel
 
 
 def check_budgets(model: SplitModel, n_rows: int, epochs: int | None) -> None:

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from bulwarq.arguments import as_path
 from bulwarq.errors import BulwarqError, FileError, UnsupportedError
 from bulwarq.files import MODEL_FILE, PathLike, write_atomically
+from bulwarq.kinds import KINDS
 from bulwarq.models.base import Classifier
 from bulwarq.settings import problems
-from bulwarq.storage.rebuilding import CLASSES, Description, Header, rebuild
+from bulwarq.storage.rebuilding import Description, Header, rebuild
 from bulwarq.version import __version__
 
-FORMAT = 1
+FORMAT = 2
 _DESCRIPTION, _CHECKSUM = "bulwarq", "sha256"
 
 
@@ -26,7 +27,7 @@ def save(model: nn.Module, path: PathLike) -> None:
     Only its owner may read the file. A model that `load` could not bring back is refused, and so is a `path`
     that holds anything but a model.
     """
-    if not isinstance(model, Classifier) or getattr(model, "kind", None) not in CLASSES:
+    if not isinstance(model, Classifier) or model.declaration().kind not in KINDS:
         raise UnsupportedError(
             f"Only Bulwarq's own models can be saved, not a {type(model).__name__}. "
             "Bring it in with from_pennylane or from_qiskit, or store its state_dict yourself."
@@ -37,7 +38,9 @@ def save(model: nn.Module, path: PathLike) -> None:
         kind=model.kind,
         inputs=model.schema,
         config=model.config.model_dump(mode="json"),
-        trained_on=tuple(sorted(getattr(model, "trained_on", ()))),
+        trained_on=tuple(sorted(model.trained_on)),
+        outputs=model.outputs,
+        recipe=model.recipe,
     ).model_dump_json()
     tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in model.state_dict().items()}
     try:

@@ -2,28 +2,20 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
-from pydantic import BaseModel, PositiveInt
+from pydantic import BaseModel, ConfigDict, PositiveInt
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from bulwarq import models
 from bulwarq.data import Schema
+from bulwarq.kinds import KINDS
 from bulwarq.models.base import Classifier
+from bulwarq.models.outputs import Outputs
+from bulwarq.models.recipe import Recipe
 from bulwarq.models.seeding import seeded
 
-CLASSES = {
-    "reuploading": "Reuploading",
-    "amplitude": "Amplitude",
-    "hybrid": "Hybrid",
-    "convnet": "ConvNet",
-    "fourier": "Fourier",
-    "stiq": "Stiq",
-    "sealed": "Sealed",
-    "imported": "Imported",
-}
 _FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn}
 _PRECISIONS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 
@@ -36,10 +28,14 @@ class Header(BaseModel):
 
 
 class Description(Header):
-    kind: Literal[*CLASSES]  # type: ignore[valid-type]
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+    kind: str
     inputs: Schema
     config: dict[str, Any]
     trained_on: tuple[int, ...] = ()
+    outputs: Outputs | None = None  # format 1 has neither of these
+    recipe: Recipe | None = None
 
 
 class _Allowance(TorchFunctionMode):
@@ -63,10 +59,12 @@ class _Allowance(TorchFunctionMode):
 
 def rebuild(description: Description, tensors: Mapping[str, Tensor]) -> Classifier:
     """Return the model in eval mode. The tensors must be just those that its description calls for."""
-    cls = getattr(models, CLASSES[description.kind])
+    if description.kind not in KINDS:
+        raise ValueError(f"Its kind is {description.kind!r:.60}, but must be one of {', '.join(KINDS)}.")
+    cls = KINDS[description.kind].cls
     config = cls.Config.model_validate(description.config)
     with seeded(0), _Allowance(sum(tensor.numel() for tensor in tensors.values())):
-        model: Classifier = cls(description.inputs, config)
+        model = cls(description.inputs, config)
     precisions = {tensor.dtype for tensor in tensors.values()} & _PRECISIONS
     if len(precisions) == 1:
         model.to(precisions.pop())
@@ -80,8 +78,10 @@ def rebuild(description: Description, tensors: Mapping[str, Tensor]) -> Classifi
         if not tensors[name].isfinite().all():
             raise ValueError(f"Tensor {name!r} has NaN or infinite values.")
     model.load_state_dict(tensors)
-    if isinstance(model, models.QuantumClassifier):
-        model.trained_on.update(description.trained_on)
+    model.trained_on.update(description.trained_on)
+    model.recipe = description.recipe
+    if description.outputs:
+        model.outputs = description.outputs
     return model.eval()
 
 

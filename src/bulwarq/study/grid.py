@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from bulwarq.data import Dataset, load_data
 from bulwarq.errors import BulwarqError, InputError, LimitError
 from bulwarq.results.study import Cell
+from bulwarq.study.measures import UNDER_A_THREAT
 from bulwarq.study.rows import with_test_rows
 from bulwarq.study.spec import DataSpec, StudySpec
 from bulwarq.study.steps import Order
@@ -84,13 +85,10 @@ def steps_of(spec: StudySpec, datasets: dict[str, Dataset]) -> list[Step]:
 
 def _measures(spec: StudySpec, members: list[Step], wanted: set[str]) -> list[Step]:
     threats = {name: {"threat": threat.model_dump()} for name, threat in spec.threats.items()}
-    others: dict[str, dict[str, dict[str, Any]]] = {
-        "theft": {"": {"draws": spec.theft_draws}},
-        "baseline": {"": {}},
-    }
     steps = []
     for measure in sorted(wanted, key=spec.measure.index):
-        for threat, settings in others.get(measure, threats).items():
+        own: dict[str, Any] = {"draws": spec.theft_draws} if measure == "theft" else {}
+        for threat, settings in (threats if measure in UNDER_A_THREAT else {"": own}).items():
             order = members[0].order._replace(step=measure, settings=settings)
             steps.append(_measure(order, threat, members))
     return steps

@@ -9,7 +9,8 @@ from pydantic import ValidationError
 from bulwarq.files import ANY_FILE, write_atomically
 from bulwarq.storage.model_file import is_intact
 from bulwarq.study.grid import Step
-from bulwarq.study.steps import Outcome, Reply
+from bulwarq.study.measures import Outcome
+from bulwarq.study.steps import Reply
 
 # A name made from a step's key is the study's own, so the file is replaced however badly it is damaged.
 _STORED_MODEL = ANY_FILE._replace(private=True)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from bulwarq.data import Dataset
+from bulwarq.data.scored_rows import first_with_each_class
 from bulwarq.errors import InputError
 from bulwarq.models.projection import value_order
 
@@ -16,7 +17,7 @@ def with_test_rows(data: Dataset, n_rows: int | None, seed: int) -> Dataset:
     if n_rows is None:
         return data
     if n_rows <= len(data.x_test):
-        kept = np.sort(rng.permutation(len(data.x_test))[:n_rows])
+        kept = np.sort(first_with_each_class(rng.permutation(len(data.x_test)), data.y_test, n_rows))
         return replace(data, x_test=data.x_test[kept], y_test=data.y_test[kept])
     if data.schema.columns or not any(any(split.cuts) for split in data.schema.splits):
         raise InputError(
@@ -42,5 +43,7 @@ def with_training_rows(data: Dataset, n_rows: int | None, seed: int) -> Dataset:
     """Return `data` with that many of its training rows. The ranges stay, so all seeds meet one threat."""
     if n_rows is None:
         return data
-    rows = np.random.default_rng(seed).permutation(len(data.x_train))[:n_rows]
+    rows = first_with_each_class(
+        np.random.default_rng(seed).permutation(len(data.x_train)), data.y_train, n_rows
+    )
     return replace(data, x_train=data.x_train[rows], y_train=data.y_train[rows])

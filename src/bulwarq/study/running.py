@@ -1,41 +1,41 @@
 """Running the steps that a study's folder lacks, and writing its table and report."""
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
+from graphlib import TopologicalSorter
 from queue import SimpleQueue
 
-from pydantic import PositiveInt
+from pydantic import PositiveInt, StrictStr
 
 from bulwarq.arguments import as_path
+from bulwarq.auditing.sections import SECTIONS
 from bulwarq.data import csv_text
+from bulwarq.data.scored_rows import without_repeats
 from bulwarq.errors import InputError
 from bulwarq.files import STUDY_PAGE, STUDY_TABLE, PathLike, all_or_none, check_outputs, write_atomically
 from bulwarq.progress import tracked
 from bulwarq.report import PAGE
-from bulwarq.results.study import Cell, Measurement, Remark, Study
-from bulwarq.settings import Settings, validated
+from bulwarq.results.study import Cell, Measurement, Overview, Remark, Study
+from bulwarq.settings import checked
 from bulwarq.study.grid import Step, load_all, source_of, steps_of, without
 from bulwarq.study.ledger import Ledger
+from bulwarq.study.measures import Outcome
 from bulwarq.study.pools import Pool, dask_pool, local_pool
 from bulwarq.study.spec import read_spec
-from bulwarq.study.steps import Outcome, Reply
+from bulwarq.study.steps import Reply
 
 TABLE = "results.csv"
 _IN_FLIGHT = 512  # steps handed out at once, each with its models' bytes
 
 
-class _Options(Settings):
-    scheduler: str | None
-    workers: PositiveInt | None
-
-
+@checked
 def run_study(
     path: PathLike,
     out: PathLike,
     *,
-    scheduler: str | None = None,
-    workers: int | None = None,
+    scheduler: StrictStr | None = None,
+    workers: PositiveInt | None = None,
     progress: bool = True,
 ) -> Study:
     """Run a study file, doing only what `out` lacks, and write `results.csv` and `report.html` there.
@@ -43,7 +43,6 @@ def run_study(
     Steps run on `workers` local processes, by default one a core, or on the Dask cluster at `scheduler`.
     A cell that fails is listed in the result's `failures`, and the rest go on.
     """
-    workers = validated(_Options, scheduler=scheduler, workers=workers).workers
     if workers is not None and scheduler is not None:
         raise InputError("workers counts local processes. With a scheduler, leave it out.")
     path, folder = as_path(path), as_path(out, "out")
@@ -67,15 +66,18 @@ def run_study(
         name=path.stem,
         seeds=spec.seeds,
         threats={name: (threat.norm, threat.eps) for name, threat in spec.threats.items()},
+        sections=tuple(_overviews(done)),
         computed=len(ledger.computed),
         reused=len({step.key for step, _ in done} - ledger.computed),
         failures=[
             Remark(cell=_subject(step), text=failures[step.key]) for step in steps if step.key in failures
         ],
         warnings=[
-            Remark(cell=_subject(step), text=text) for step, outcome in done for text in outcome.warnings
+            Remark(cell=_subject(step), text=f"{found.title}. {found.meaning}")
+            for step, outcome in done
+            for found in outcome.findings
         ],
-        notes={name: data.notes for name, data in datasets.items()},
+        notes={name: without_repeats(data)[0].notes for name, data in datasets.items()},
         measurements=[row for step, outcome in done for row in _named(step, outcome)],
     )
     from bulwarq.report.html import render  # it loads matplotlib, which workers do not need
@@ -90,12 +92,11 @@ def run_study(
 
 def _run(missing: dict[str, Step], pool: Pool, ledger: Ledger) -> Iterator[tuple[Step, Reply]]:
     """Yield each step's reply, for the caller to record. A step starts only once its models exist."""
-    waiting = {key: {need.key for need in step.needs} & missing.keys() for key, step in missing.items()}
-    dependents = defaultdict(list)
-    for key, needs in waiting.items():
-        for need in needs:
-            dependents[need].append(key)
-    ready = deque(key for key, needs in waiting.items() if not needs)
+    order = TopologicalSorter(
+        {key: missing.keys() & {n.key for n in step.needs} for key, step in missing.items()}
+    )
+    order.prepare()
+    ready = deque(order.get_ready())
     finished: SimpleQueue[tuple[str, Future[Reply]]] = SimpleQueue()
     in_flight = 0
     while ready or in_flight:
@@ -112,10 +113,9 @@ def _run(missing: dict[str, Step], pool: Pool, ledger: Ledger) -> Iterator[tuple
         error = future.exception()  # the cluster gave up on it; if the cluster itself is gone, this raises
         reply = future.result() if error is None else Reply(failure=f"{type(error).__name__}: {error}")
         yield missing[key], reply
-        for dependent in dependents[key] if reply.outcome else ():
-            waiting[dependent].remove(key)
-            if not waiting[dependent]:
-                ready.append(dependent)
+        if reply.outcome:  # the measures of a model that failed to train never become ready
+            order.done(key)
+            ready += order.get_ready()
 
 
 def _subject(step: Step) -> Cell:
@@ -123,6 +123,16 @@ def _subject(step: Step) -> Cell:
 
 
 def _named(step: Step, outcome: Outcome) -> Iterator[Measurement]:
-    for measure, at, value, member in outcome.figures:
-        place = step.cells[int(at or 0)].variant if step.order.step == "transfer" else at
-        yield Measurement(step.cells[member], measure, place, value)
+    yield from (Measurement(step.cells[0], *figure) for figure in outcome.figures)
+    for attacked, row in zip(step.cells, outcome.matrix, strict=False):
+        for cell, accuracy in zip(step.cells, row, strict=True):
+            yield Measurement(cell, "transfer_accuracy", attacked.variant, accuracy)
+
+
+def _overviews(done: list[tuple[Step, Outcome]]) -> Iterator[Overview]:
+    for name, section in SECTIONS.items():
+        own = (
+            figure.measure for step, outcome in done if step.order.step == name for figure in outcome.figures
+        )
+        filled = {"option": section.overview.option or name, "figures": tuple(dict.fromkeys(own))}
+        yield section.overview.model_copy(update=filled)

@@ -4,7 +4,6 @@
 
 import dataclasses
 import difflib
-import inspect
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
@@ -22,32 +21,17 @@ from pydantic import (
     model_validator,
 )
 
-from bulwarq import models
-from bulwarq.auditing.defending import DEFENSES, defense_named
 from bulwarq.data.names import Key
+from bulwarq.defenses.catalogue import DEFENSES, defense_named
 from bulwarq.errors import FileError, InputError, LimitError
-from bulwarq.models.base import Recipe
-from bulwarq.models.encoded import EncodedConfig
+from bulwarq.kinds import KINDS, trainable_kinds
+from bulwarq.models.recipe import Schedule
 from bulwarq.results.study import Cell
 from bulwarq.settings import Settings, problems
-from bulwarq.split import train_split
+from bulwarq.study.measures import UNDER_A_THREAT, measure_names
 from bulwarq.threats import Linf
 
 MAX_BYTES = 2**20
-SPLIT_KINDS = ("stiq", "sealed")
-KINDS: dict[str, type[models.Classifier]] = {
-    cls.kind: cls
-    for cls in (
-        models.Reuploading,
-        models.Amplitude,
-        models.Hybrid,
-        models.ConvNet,
-        models.Fourier,
-        models.Stiq,
-        models.Sealed,
-    )
-}
-MEASURES = ("robustness", "proof", "transfer", "theft", "baseline")
 
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
@@ -100,9 +84,11 @@ class DataSpec(_Table):
     source: str
     label: Key | None = None
     ignore: list[Key] = []
+    keep: list[Key] = []
     classes: list[Key] | None = None
     fixed: list[Key] = []
     decimal: Literal[".", ","] | None = None
+    encoding: str | None = None
     image_size: PositiveInt | None = None
     seed: Seed = 0
     stratify: bool = True
@@ -160,31 +146,15 @@ class ModelSpec(_Table):
 
     @classmethod
     def open_keys(cls, table: dict[str, Any]) -> list[str]:
-        kind = table["kind"]
-        _known(kind, KINDS, "kind of model")
-        if kind in SPLIT_KINDS:
-            stored = KINDS[kind].Config.model_fields | EncodedConfig.model_fields
-            return [
-                *(key for key in inspect.signature(train_split).parameters if key in stored),
-                "n_shares",
-                "balance",
-                *Recipe.model_fields,
-            ]
-        own = [
-            key for key in inspect.signature(getattr(models, kind)).parameters if key not in ("data", "seed")
-        ]
-        return [*own, *Recipe.model_fields, "decay", "balance"]
+        _known(table["kind"], trainable_kinds(), "kind of model")
+        kind = KINDS[table["kind"]]
+        return [*kind.build_settings, *kind.fit_settings]
 
     @model_validator(mode="after")
     def _check_options(self) -> Self:
-        fields = EncodedConfig.model_fields | KINDS[self.kind].Config.model_fields | Recipe.model_fields
-        rules: dict[str, Any] = {key: Annotated[field.annotation, field] for key, field in fields.items()}
-        rules |= {"decay": bool, "balance": bool, "n_shares": Annotated[int, Field(ge=2)]}
-        if self.kind in SPLIT_KINDS:
-            one = rules["ansatz"]
-            rules["ansatz"] = one | list[one]  # type: ignore[valid-type]
-        _check_types(self.options, rules)
-        if self.shots and self.kind in ("convnet", "fourier"):
+        kind = KINDS[self.kind]
+        _check_types(self.options, kind.build_settings | kind.fit_settings)
+        if self.shots and not kind.runs_circuits:
             raise ValueError(f"a {self.kind} model has no circuit, so it takes no shots")
         return self
 
@@ -203,7 +173,7 @@ class StudySpec(_Table):
     @model_validator(mode="after")
     def _check_references(self) -> Self:
         for measure in self.measure:
-            _known(measure, MEASURES, "measure")
+            _known(measure, measure_names(), "measure")
         variants: set[str] = set()
         for name, model in self.models.items():
             for data in model.data or ():
@@ -216,14 +186,14 @@ class StudySpec(_Table):
                 if (variant := Cell("", name, defense, "", 0).variant) in variants:
                     raise ValueError(f"two rows of the report would be called {variant!r}. Rename a model")
                 variants.add(variant)
-            unused = [key for key in model.options if key in Recipe.model_fields]
-            if model.kind == "sealed" and unused and all(self.defenses[d].kind == "none" for d in chosen):
+            unused = [key for key in model.options if key in Schedule.model_fields]
+            if KINDS[model.kind].sealed and unused and all(self.defenses[d].kind == "none" for d in chosen):
                 raise ValueError(f"models.{name} is sealed and has no defence, so it takes no {unused[0]}")
         if len(set(self.seeds)) < len(self.seeds):
             raise ValueError("a seed stands twice, which would narrow the intervals falsely")
         if "" in self.threats:
             raise ValueError("a threat needs a name")
-        if bool(self.threats) != bool({"robustness", "proof", "transfer"} & set(self.measure)):
+        if bool(self.threats) != bool(set(UNDER_A_THREAT) & set(self.measure)):
             raise ValueError(
                 "robustness, proof and transfer need a threat, such as [threats.small] with eps = 0.1, "
                 "and a threat needs one of them in measure"

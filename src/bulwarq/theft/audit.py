@@ -15,15 +15,16 @@ from bulwarq.backends import Simulator
 from bulwarq.data import Dataset
 from bulwarq.data.dataset import check_dataset, check_training_rows
 from bulwarq.data.schema import check_alike
+from bulwarq.data.scored_rows import without_repeats
 from bulwarq.errors import InputError, UnsupportedError
-from bulwarq.models.outputs import class_logits
-from bulwarq.models.quantum import QuantumClassifier
+from bulwarq.models.base import Classifier
+from bulwarq.models.borrowing import evaluating, shots_from_torch
+from bulwarq.models.declaration import class_logits, declaration_of
 from bulwarq.models.seeding import seeded
-from bulwarq.models.split import SplitModel
-from bulwarq.models.stiq import Stiq
 from bulwarq.progress import tracked
-from bulwarq.results.theft import Access, Advantage, ShareAccuracy, TheftAudit, TheftCurve
-from bulwarq.settings import Seed, Settings, validated
+from bulwarq.results.finding import TRAINING_ROWS_SCORED
+from bulwarq.results.theft import Access, Advantage, CloningCurve, ShareAccuracy, TheftAudit, TheftCurve
+from bulwarq.settings import Seed, checked
 from bulwarq.theft.advantage import best_held_out, paired_interval
 from bulwarq.theft.baseline import baseline_accuracy, encoded_inputs
 from bulwarq.theft.cloning import cloning_curves
@@ -33,7 +34,6 @@ from bulwarq.theft.learners import Guesses
 from bulwarq.theft.loot import Loot
 from bulwarq.theft.thieves import learners, lottery, readings, thieves
 
-Model = QuantumClassifier | SplitModel
 # By role and access, whether each method was right: [budgets, draws, test rows].
 Trials = dict[tuple[str, Access | None], dict[str, Tensor]]
 
@@ -47,42 +47,51 @@ _INCLUDES: dict[Access, tuple[Access, ...]] = {
 }
 
 
-class _Request(Settings):
-    labels: Annotated[tuple[Annotated[int, Field(ge=1, le=1000)], ...], Field(min_length=1, max_length=16)]
-    queries: Annotated[tuple[PositiveInt, ...], Field(min_length=1, max_length=64)]
-    draws: Annotated[int, Field(ge=2, le=100)]
-    seed: Seed
+Labels = Annotated[tuple[Annotated[int, Field(ge=1, le=1000)], ...], Field(min_length=1, max_length=16)]
+Queries = Annotated[tuple[PositiveInt, ...], Field(min_length=1, max_length=64)]
 
 
+@checked
 def audit_theft(
     model: nn.Module,
     data: Dataset,
     *,
-    labels: Sequence[int] = (1, 5, 20, 100),
-    draws: int = 20,
-    queries: Sequence[int] = (10, 30, 100, 300, 1000),
-    seed: int = 0,
+    labels: Labels = (1, 5, 20, 100),
+    draws: Annotated[int, Field(ge=2, le=100)] = 20,
+    queries: Queries = (10, 30, 100, 300, 1000),
+    query_remote: bool = False,
+    seed: Seed = 0,
     progress: bool = True,
 ) -> TheftAudit:
     """Measure what stealing a split or unprotected quantum model's circuits is worth.
 
     Theft advantage is the best thief's accuracy less the best accuracy with nothing stolen, given the same
-    unlabelled inputs and `draws` random sets of each number of `labels` a class. `queries` are the points
-    of the cloning curves. Everything runs on the exact local simulator, so nothing is sent or paid for.
+    unlabelled inputs and `draws` random sets of each number of `labels` per class. A thief simulates
+    the circuits, so that part is exact and local.
+
+    `queries` are the points of the cloning curves. A clone learns from the model as it is served, with its
+    shots and noise. On a remote backend that costs money, so it is left out unless `query_remote` is set.
     """
-    request = validated(_Request, labels=labels, queries=queries, draws=draws, seed=seed)
     local = _local_copy(model, data)
-    with seeded(request.seed), torch.no_grad():
-        rows = Draws.of(data, request.labels, request.draws)
+    data, all_repeated = without_repeats(data)
+    if len(data.y_train.unique()) < 2 or len(data.x_test) < 4:
+        raise InputError(
+            f"The data has {len(data.x_train)} training and {len(data.x_test)} test rows, but a theft audit "
+            "needs training rows of two classes for the thief, and at least 4 test rows."
+        )
+    check_training_rows(data)
+    may_query = query_remote or not declaration_of(model).providers
+    declared = local.declaration()
+    with seeded(seed), torch.no_grad():
+        rows = Draws.of(data, labels, draws)
         if not rows.budgets:
-            raise InputError(
-                f"labels is {request.labels}, but no class has that many training rows. Ask for fewer."
-            )
-        real = [Loot.of(share, rows.x) for share in _shares(local)]
+            raise InputError(f"labels is {labels}, but no class has that many training rows. Ask for fewer.")
+        real = [Loot.of(share, rows.x) for share in declared.circuits]
         trials = _try_everything(local, real, rows, progress=progress)
-        logits = class_logits(local(rows.x))
+        logits = class_logits(local, rows.x)
         result = TheftAudit(
-            kind=local.kind,
+            kind=declared.kind,
+            protection=declared.protection,
             n_shares=len(real),
             n_unlabelled=len(rows.y),
             n_test=len(rows.y_test),
@@ -94,38 +103,38 @@ def audit_theft(
             chance=float(rows.y_test.bincount().max() / len(rows.y_test)),
             shares=_share_accuracies(real, rows),
             curves=tuple(_curve(access, trials, rows) for access in _INCLUDES if ("real", access) in trials),
-            cloning=cloning_curves(_raw_inputs(rows.x, data), logits, rows, request.queries),
+            cloning=_cloning(model, data, rows, queries) if may_query else (),
             findings=(),
-            seed=request.seed,
+            seed=seed,
         )
-    return result.model_copy(update={"findings": tuple(findings(result))})
+    return result.model_copy(update={"findings": (*[TRAINING_ROWS_SCORED] * all_repeated, *findings(result))})
 
 
-def _local_copy(model: nn.Module, data: Dataset) -> Model:
-    if not isinstance(model, QuantumClassifier | SplitModel):
+def _local_copy(model: nn.Module, data: Dataset) -> Classifier:
+    declared = declaration_of(model)
+    if declared.on is None or declared.schema is None:
         raise UnsupportedError(
             f"This {type(model).__name__} model has no circuit that Bulwarq can see, so there is none to "
             "steal. Give a quantum or split model; from_pennylane and from_qiskit import your own."
         )
+    if not declared.circuits:
+        raise UnsupportedError("This model runs several circuits for each sample, and a thief takes one.")
     check_dataset(data)
-    check_alike(model.schema, data.schema)
-    model.check_held_out(data)
-    if len(data.y_train.unique()) < 2 or len(data.x_test) < 4:
-        raise InputError(
-            f"The data has {len(data.x_train)} training and {len(data.x_test)} test rows, but a theft audit "
-            "needs training rows of two classes for the thief, and at least 4 test rows."
-        )
-    check_training_rows(data)
-    return copy.deepcopy(model.on(Simulator())).cpu().float().eval().requires_grad_(False)
+    check_alike(declared.schema, data.schema)
+    declared.check_held_out(data)
+    local: Classifier = copy.deepcopy(declared.on(Simulator()))
+    return local.cpu().float().eval().requires_grad_(False)
 
 
-def _shares(model: Model) -> Sequence[QuantumClassifier]:
-    return model.shares if isinstance(model, SplitModel) else [model]
-
-
-def _raw_inputs(rows: Tensor, data: Dataset) -> Tensor:
-    """Return the inputs as a client has them: pixels as they are, and columns put on one scale."""
-    return rows if len(data.schema.input_shape) > 1 else _by_feature(rows)
+def _cloning(
+    model: nn.Module, data: Dataset, rows: Draws, queries: Sequence[int]
+) -> tuple[CloningCurve, ...]:
+    """Ask the model itself about each row once, and fit copies to its answers."""
+    with evaluating(model), shots_from_torch(model):
+        answers = class_logits(model, rows.x).cpu().float()
+    # A client takes pixels as they are, and puts columns on one scale.
+    inputs = rows.x if len(data.schema.input_shape) > 1 else _by_feature(rows.x)
+    return cloning_curves(inputs, answers, rows, queries)
 
 
 def _by_feature(rows: Tensor) -> Tensor:
@@ -133,9 +142,9 @@ def _by_feature(rows: Tensor) -> Tensor:
     return rows / spread.where(spread > 0, 1)
 
 
-def _try_everything(model: Model, real: list[Loot], rows: Draws, *, progress: bool) -> Trials:
+def _try_everything(model: Classifier, real: list[Loot], rows: Draws, *, progress: bool) -> Trials:
     """Run every learner on the inputs, and every thief on real, placebo and the control's own circuits."""
-    encoded = encoded_inputs(model, rows.x)
+    encoded, declared = encoded_inputs(model, rows.x), model.declaration()
     trials: Trials = defaultdict(dict)
 
     def record(key: tuple[str, Access | None], guesses: Guesses) -> None:
@@ -146,16 +155,15 @@ def _try_everything(model: Model, real: list[Loot], rows: Draws, *, progress: bo
     # These come before anything that the model affects, so models with one front get the same control.
     record(("inputs", None), learners(encoded, rows, "the inputs"))
     record(("inputs", None), learners(_by_feature(encoded), rows, "the standardised inputs"))
-    placebo, decoy = ([Loot.untrained(share, rows.x) for share in _shares(model)] for _ in range(2))
-    combine = model.combine if isinstance(model, Stiq) else None
-    word = "share" if isinstance(model, SplitModel) else "circuit"
+    placebo, decoy = ([Loot.untrained(share, rows.x) for share in declared.circuits] for _ in range(2))
+    word = "share" if len(real) > 1 else "circuit"
     sets = ("real", real, word), ("placebo", placebo, word), ("decoy", decoy, f"random {word}")
     jobs = [
         ((role, None if role == "decoy" else access), guesses)
         for role, circuits, owner in sets
-        for access, guesses in thieves(circuits, combine, encoded, rows, owner)
+        for access, guesses in thieves(circuits, declared.combine, encoded, rows, owner)
     ]
-    tickets = (Loot.untrained(share, rows.x) for share in islice(cycle(_shares(model)), _LOTTERY_TICKETS))
+    tickets = (Loot.untrained(share, rows.x) for share in islice(cycle(declared.circuits), _LOTTERY_TICKETS))
     jobs.append((("decoy", None), lottery(tickets, encoded, rows)))
     for job in tracked(jobs, "Trying to steal", show=progress):
         record(*job)
@@ -193,7 +201,7 @@ def _share_accuracies(circuits: Sequence[Loot], rows: Draws) -> tuple[ShareAccur
     records = []
     for number, loot in enumerate(circuits, 1):
         if loot.head is not None:
-            ways = dict(readings(class_logits(loot.head(loot.outputs)), rows))
+            ways = dict(readings(loot.head(loot.outputs), rows))
             _, centred = best_held_out({way: ways[way] == rows.y_test for way in ways if "centred" in way})
             records.append(
                 ShareAccuracy(

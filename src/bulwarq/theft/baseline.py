@@ -5,6 +5,7 @@ from torch import Tensor
 
 from bulwarq.data import Dataset
 from bulwarq.models.base import Classifier
+from bulwarq.models.declaration import declaration_of
 from bulwarq.models.projection import evenly_spaced
 
 _TRAINING_ROWS = 5000
@@ -12,8 +13,8 @@ _TRAINING_ROWS = 5000
 
 def encoded_inputs(model: Classifier, x: Tensor) -> Tensor:
     """Return the inputs as a provider sees them, short of anything that was trained."""
-    rows, front = model.rows(x), getattr(model, "front", None)
-    return rows if front is None or list(front.parameters()) else front(rows)
+    rows, front = model.rows(x), declaration_of(model).front
+    return rows if front is None else front(rows)
 
 
 @torch.no_grad()

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bulwarq.models.kernel_head import gaussian_kernel
 from bulwarq.results.theft import ClonePoint, CloningCurve
+from bulwarq.split.kernel_head import gaussian_kernel
 from bulwarq.theft.draws import Draws
 from bulwarq.theft.learners import standardised
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from bulwarq.results.finding import Finding
 from bulwarq.results.theft import Advantage, TheftAudit
 from bulwarq.text import counted, percent, points
 
@@ -9,42 +10,58 @@ _LEAK = 0.25  # the part of the way from chance to the model's accuracy that cou
 _SMALL = 0.02
 
 
-def findings(audit: TheftAudit) -> Iterator[str]:
-    """Yield a sentence or two for each thing that the owner should know."""
+def findings(audit: TheftAudit) -> Iterator[Finding]:
+    """Yield a note for each thing that the owner should know."""
+    for code, meaning in _observations(audit):
+        yield Finding(code=code, severity="note", meaning=meaning)
+
+
+def _observations(audit: TheftAudit) -> Iterator[tuple[str, str]]:
     headline, hosted = audit.headline, audit.curves[0].points
-    if audit.kind == "sealed":
+    if audit.protection == "sealed":
         yield (
+            "untrained-circuits",
             "The hosted circuits were drawn from a seed and never trained, so they hold nothing of the "
-            "labels. Any advantage measured here is sampling error, as the placebo's is."
+            "labels. Any advantage measured here is sampling error, as the placebo's is.",
         )
     elif headline.interval.low > 0:
-        yield _theft(headline)
+        yield "advantage", _theft(headline)
     elif shown := [point for point in hosted[1:] if point.interval.low > _SMALL / 2]:
-        yield _theft(shown[0])
+        yield "advantage", _theft(shown[0])
     if audit.n_shares > 1:
-        yield from _leaks(audit)
-    for point in hosted:
-        if point.labels >= 20 and point.advantage <= _SMALL:
-            yield (
-                f"With {counted(point.labels, 'label')} a class, a learner who steals nothing reaches "
-                f"{percent(point.control_accuracy)}. A small advantage there says that the task is easy "
-                "to learn, not that the model is safe."
-            )
-            break
+        yield from (("leaking-share", text) for text in _leaks(audit))
+    if easy := [point for point in hosted if point.labels >= 20 and point.advantage <= _SMALL]:
+        yield (
+            "easy-task",
+            f"With {counted(easy[0].labels, 'label')} per class, a learner who steals nothing reaches "
+            f"{percent(easy[0].control_accuracy)}. A small advantage there says that the task is easy "
+            "to learn, not that the model is safe.",
+        )
     if lucky := [point for point in hosted if point.placebo_interval.low > 0 and point.placebo > _SMALL / 2]:
         yield (
-            f"With {counted(lucky[0].labels, 'label')} a class, untrained circuits also show an advantage "
-            f"({points(lucky[0].placebo)} points), so take that off the figure for your own."
+            "placebo",
+            f"With {counted(lucky[0].labels, 'label')} per class, untrained circuits also show an advantage "
+            f"({points(lucky[0].placebo)} points), so take that off the figure for your own.",
         )
-    clone = audit.cloning[0].points[-1]
-    yield (
-        f"A copy trained on the class returned for {clone.queries:,} queries agrees with the model on "
-        f"{percent(clone.agreement)} of test rows. No split prevents that: limit who may ask, and how often."
-    )
+    if audit.cloning:
+        clone = audit.cloning[0].points[-1]
+        yield (
+            "cloning",
+            f"A copy trained on the class returned for {clone.queries:,} queries agrees with the model on "
+            f"{percent(clone.agreement)} of test rows. No split prevents that: limit who may ask, and how "
+            "often.",
+        )
+    else:
+        yield (
+            "no-cloning",
+            "Cloning was not tested, since the model runs on a remote backend and each query would cost "
+            "shots. To pay for them, call audit_theft with query_remote=True.",
+        )
     if audit.baseline_accuracy >= audit.accuracy - _SMALL / 2:
         yield (
+            "classical-baseline",
             f"An SVM with no circuit scores {percent(audit.baseline_accuracy)} against the model's "
-            f"{percent(audit.accuracy)}, and would need no provider at all."
+            f"{percent(audit.accuracy)}, and would need no provider at all.",
         )
 
 
@@ -65,7 +82,7 @@ def _leaks(audit: TheftAudit) -> Iterator[str]:
 
 def _theft(point: Advantage) -> str:
     return (
-        f"With {counted(point.labels, 'label')} a class, stealing what is hosted lifts accuracy from "
+        f"With {counted(point.labels, 'label')} per class, stealing what is hosted lifts accuracy from "
         f"{percent(point.control_accuracy)} to {percent(point.thief_accuracy)} (strongest thief: "
         f"{point.thief}). A sealed model hosts nothing that was learned from labels."
     )

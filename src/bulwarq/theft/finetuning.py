@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bulwarq.models.outputs import class_logits
 from bulwarq.theft.draws import Draws
 from bulwarq.theft.learners import probe_weights
 from bulwarq.theft.loot import Loot
@@ -31,7 +30,7 @@ def fine_tune(
         joined = torch.cat(outputs, -1)
         if head is None:
             return joined
-        return class_logits(head(joined.flatten(0, -2))).reshape(*joined.shape[:-1], -1)
+        return head(joined.flatten(0, -2)).reshape(*joined.shape[:-1], -1)
 
     before = read([loot.outputs for loot in circuits])
     mean, n_runs = before.mean(0), len(draws.known)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from scipy import sparse
 from torch import Tensor
 
-from bulwarq.models.kernel_head import gaussian_kernel, whitening
+from bulwarq.split.kernel_head import gaussian_kernel, whitening
 from bulwarq.theft.draws import Draws
 
 Guesses = Iterator[tuple[str, Tensor]]  # a method's name, and classes [runs or 1, test rows]

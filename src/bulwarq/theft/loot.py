@@ -12,10 +12,8 @@ from torch import Tensor
 
 from bulwarq.backends import Simulator
 from bulwarq.circuits import Circuit, Slot
-from bulwarq.errors import UnsupportedError
-from bulwarq.models.encoded import Encoded
+from bulwarq.circuits.paulis import z_strings
 from bulwarq.models.quantum import QuantumClassifier
-from bulwarq.models.sealed import SealedShare, z_strings
 
 
 @dataclass(frozen=True)
@@ -37,8 +35,8 @@ class Loot:
             share.observables,
             angles,
             None if start is None else start.expand(len(rows), -1),
-            head=_head(share),
-            learned_encoding=not isinstance(share, Encoded) and start is None,
+            head=share.standalone_head(),
+            learned_encoding=not share.fixed_encoding and start is None,
         )
 
     @classmethod
@@ -50,11 +48,15 @@ class Loot:
         loot = cls.of(blank, rows)
         constant = (loot.angles == loot.angles[0]).all(0)
         operations = [
-            replace(op, angles=tuple(a if isinstance(a, Slot) else float(_turns(1)) for a in op.angles))
+            replace(
+                op, angles=tuple(a if isinstance(a, Slot) else float(_random_angles(1)) for a in op.angles)
+            )
             for op in loot.circuit.operations
         ]
         circuit = Circuit(loot.circuit.n_qubits, operations)
-        return replace(loot, circuit=circuit, angles=loot.angles.where(~constant, _turns(len(constant))))
+        return replace(
+            loot, circuit=circuit, angles=loot.angles.where(~constant, _random_angles(len(constant)))
+        )
 
     @cached_property
     def outputs(self) -> Tensor:
@@ -80,16 +82,5 @@ class Loot:
         return values.index_select(0, places.flatten()).reshape(*rows.shape, -1)
 
 
-def _head(share: QuantumClassifier) -> Callable[[Tensor], Tensor] | None:
-    """Return the share's map from expectations to logits, if it has one that stands alone."""
-    if isinstance(share, SealedShare):
-        return None
-    try:
-        share.head(torch.zeros(2, len(share.observables)))
-    except UnsupportedError:
-        return None
-    return share.head
-
-
-def _turns(count: int) -> Tensor:
+def _random_angles(count: int) -> Tensor:
     return 2 * math.pi * torch.rand(count)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from bulwarq.models.outputs import class_logits
 from bulwarq.results.theft import Access
 from bulwarq.theft.draws import Draws
 from bulwarq.theft.finetuning import fine_tune
@@ -55,7 +54,7 @@ def thieves(
         name = f"{owner} {number}" if len(circuits) > 1 else f"the {owner}"
         yield "circuit", _without_head([loot], inputs, draws, name)
         if loot.head is not None:
-            yield "circuit and head", _with_head(loot, class_logits(loot.head(loot.outputs)), draws, name)
+            yield "circuit and head", _with_head(loot, loot.head(loot.outputs), draws, name)
     if len(circuits) > 1:
         yield "all circuits", _without_head(circuits, inputs, draws, f"all {owner}s")
     if combine is not None:

@@ -1,8 +1,5 @@
-"""Fitting a model's weights."""
+"""Fitting a model's weights. `__init__.pyi` lists the names."""
 
-from bulwarq.training.collapse import check_learned
-from bulwarq.training.loop import train
-from bulwarq.training.objective import Objective, Penalty
-from bulwarq.training.optimizers import Adam
+import lazy_loader
 
-__all__ = ["Adam", "Objective", "Penalty", "check_learned", "train"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -5,24 +5,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from bulwarq.backends import Simulator
 from bulwarq.data import Dataset
 from bulwarq.errors import TrainingError, option
-from bulwarq.models.borrowing import evaluating, hosts_of, parts_of, shots_from_torch
-from bulwarq.models.outputs import class_logits
+from bulwarq.models.borrowing import evaluating, shots_from_torch
+from bulwarq.models.declaration import class_logits
+from bulwarq.models.placement import local_view
 from bulwarq.models.projection import evenly_spaced
-from bulwarq.models.quantum import QuantumClassifier
 from bulwarq.models.seeding import seeded
-from bulwarq.models.split import SplitModel
 from bulwarq.text import percent, shortened
-from bulwarq.training.outputs import with_both_probabilities
 
 _JUDGED_ROWS, _FEWEST_PER_CLASS, _ROWS_PER_CALL = 1000, 10, 64
 _NEARLY_ALL = 0.95
 _NEAR_CHANCE = 1.04  # times the mean over classes of a fixed answer: 52% for two classes
 _SHORT_EPOCHS, _SHORT_ROWS = 10, 3200  # a short run has fewer of both, counting a row each time it is drawn
 _FLATTERING = 0.25  # the lead of overall accuracy over the mean over classes
-_SIMULATED_QUBITS = 20
 
 
 class Collapse(NamedTuple):
@@ -76,44 +72,10 @@ def find_collapse(model: nn.Module, data: Dataset, epochs: int | None) -> Collap
     return Collapse(symptom, unfinished=short and len(classes) > 1 and overall - mean < _FLATTERING)
 
 
-def local_view(model: nn.Module) -> nn.Module | None:
-    """Return the model as it can be run at no cost, on the simulator if need be, or None if it cannot."""
-    if any(map(_may_be_remote, parts_of(model))):
-        return None
-    hosts = hosts_of(model)
-    if all(type(host.backend) is Simulator for host in hosts):
-        return model
-    movable = isinstance(model, QuantumClassifier | SplitModel)
-    if movable and all(host.circuit.n_qubits <= _SIMULATED_QUBITS for host in hosts):
-        return model.on(Simulator())  # type: ignore[no-any-return, operator]
-    return None
-
-
-def _may_be_remote(part: nn.Module) -> bool:
-    """Say whether a layer holds a PennyLane or Qiskit circuit on something not known to be local."""
-    for held in vars(part).values():
-        kinds = {kind.__name__ for kind in type(held).__mro__}
-        if "QNode" in kinds:
-            from bulwarq.backends.pennylane_service import PennyLaneService  # it needs PennyLane
-
-            if PennyLaneService(held.device, None).provider is not None:
-                return True
-        if "NeuralNetwork" in kinds:
-            primitive = getattr(held, "estimator", None) or getattr(held, "sampler", None)
-            if not type(primitive).__name__.startswith(("Statevector", "QML")):
-                return True
-    return False
-
-
 @torch.no_grad()
 def _answers(model: nn.Module, x: Tensor) -> Tensor:
     """Return the predicted classes, leaving every generator as it was so that no later figure moves."""
     like = max(model.parameters(), key=lambda weight: weight.requires_grad).detach().real
     x = x.to(like)
-    with (
-        seeded(0, like.device),
-        evaluating(model),
-        shots_from_torch(model),
-        with_both_probabilities(model, x),
-    ):
-        return torch.cat([class_logits(model(rows)).argmax(1).cpu() for rows in x.split(_ROWS_PER_CALL)])
+    with seeded(0, like.device), evaluating(model), shots_from_torch(model):
+        return torch.cat([class_logits(model, rows).argmax(1).cpu() for rows in x.split(_ROWS_PER_CALL)])

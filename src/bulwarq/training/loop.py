@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 
 import torch
+from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from bulwarq.arguments import given
@@ -12,31 +13,35 @@ from bulwarq.data import Dataset
 from bulwarq.data.dataset import check_training_rows
 from bulwarq.data.schema import check_alike
 from bulwarq.errors import InputError, TrainingError
-from bulwarq.models.balance import draw_epoch, row_weights
-from bulwarq.models.base import Classifier, Recipe
-from bulwarq.models.borrowing import check_module
+from bulwarq.models.borrowing import check_module, evaluating
+from bulwarq.models.declaration import Declaration, declaration_of
+from bulwarq.models.placement import local_view
+from bulwarq.models.probing import blaming_the_input, checked_output
 from bulwarq.models.seeding import seeded
 from bulwarq.progress import tracked
 from bulwarq.results.training import History
-from bulwarq.settings import validated
-from bulwarq.training.collapse import find_collapse, local_view
+from bulwarq.settings import checked
+from bulwarq.text import counted
+from bulwarq.training.balance import draw_epoch, row_weights
+from bulwarq.training.collapse import find_collapse
 from bulwarq.training.objective import Objective, check_defense
 from bulwarq.training.optimizers import MakeOptimizers, adam, made_by
-from bulwarq.training.outputs import PROBED_ROWS, probe, with_both_probabilities
+from bulwarq.training.stages import recorded_stage
 
 
 class _DivergedError(Exception):
     """Says what stopped being finite."""
 
 
+@checked
 def train(
     model: nn.Module,
     data: Dataset,
     *,
     defense: Objective | None = None,
-    epochs: int | None = None,
-    batch_size: int | None = None,
-    learning_rate: float | None = None,
+    epochs: PositiveInt | None = None,
+    batch_size: PositiveInt | None = None,
+    learning_rate: PositiveFloat | None = None,
     optimizers: MakeOptimizers = adam,
     decay: bool = True,
     balance: bool = True,
@@ -55,24 +60,32 @@ def train(
     check_defense(defense)
     objective = Objective() if defense is None else defense
     like, n_rows = _check_trainable(model, data), len(data.x_train)
-    recipe = objective.prepare(model, model.recipe() if isinstance(model, Classifier) else Recipe())
+    declared = declaration_of(model)
     chosen = given(epochs=epochs, batch_size=batch_size, learning_rate=learning_rate)
-    recipe = validated(Recipe, **dict(recipe.for_rows(n_rows)) | chosen)
+    schedule = objective.prepare(model, declared.schedule).for_rows(n_rows).model_copy(update=chosen)
     objective.check(model, data.x_train)
-    first = data.x_train[:PROBED_ROWS].to(like)
-    if not isinstance(model, Classifier):
-        probe(model, first, data.schema.n_classes)
+    stage = recorded_stage(
+        model,
+        data,
+        defense,
+        by_kind=False,
+        known=optimizers is adam,
+        **chosen,
+        decay=decay,
+        balance=balance,
+        seed=seed,
+    )
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    n_batches = -(-n_rows // recipe.batch_size)
+    n_batches = -(-n_rows // schedule.batch_size)
     emphasis = row_weights(data.y_train) if balance else None
     sound = copy.deepcopy(model.state_dict())
-    losses, figures = [0.0] * recipe.epochs, defaultdict(list)
+    losses, figures = [0.0] * schedule.epochs, defaultdict(list)
 
     def learn(rows: Tensor, done: float, *, remember: bool) -> float:
         nonlocal sound
         x, y = data.x_train[rows].to(like), data.y_train[rows].to(like.device)
         try:
-            loss = _loss(model, defense, x, y, done)
+            loss = _loss(model, declared, defense, x, y, done)
         except InputError:  # a circuit refuses NaN angles before any loss exists
             _check_weights(weights)
             raise
@@ -90,18 +103,17 @@ def train(
         return value * len(rows) / n_rows
 
     try:
-        with seeded(seed, like.device), torch.enable_grad(), with_both_probabilities(model, first):
+        with seeded(seed, like.device), torch.enable_grad(), stage:
             model.train()
-            steppers = made_by(optimizers, model, recipe.learning_rate)
-            if isinstance(model, Classifier):
-                model.note_training(data)
+            steppers = made_by(optimizers, model, schedule.learning_rate)
+            declared.note_training(data, None)  # it has seen the rows, even if training fails
             objective.start(model, data.x_train)
             rates = [(group, group["lr"]) for stepper in steppers for group in stepper.param_groups]
-            for step in tracked(range(recipe.epochs * n_batches), "Training", show=progress):
+            for step in tracked(range(schedule.epochs * n_batches), "Training", show=progress):
                 epoch, i = divmod(step, n_batches)
                 if i == 0:  # even batches, since batch norm fails on a last one of a single row
                     batches = draw_epoch(n_rows, emphasis).tensor_split(n_batches)
-                losses[epoch] += learn(batches[i], step / (recipe.epochs * n_batches), remember=i == 0)
+                losses[epoch] += learn(batches[i], step / (schedule.epochs * n_batches), remember=i == 0)
                 if i == n_batches - 1:
                     _check_weights(weights)
                     for name, value in objective.track(model).items():
@@ -113,17 +125,17 @@ def train(
         model.load_state_dict(sound)
         raise TrainingError(
             f"{error} in epoch {epoch + 1}, so the model is back at earlier weights. Lower learning_rate "
-            f"(now {recipe.learning_rate:g}), or check the model's output and gradients."
+            f"(now {schedule.learning_rate:g}), or check the model's output and gradients."
         ) from None
     finally:
         model.zero_grad()
         model.eval()
     return History(
-        **dict(recipe),
+        **dict(schedule),
         loss=losses,
         tracked=figures,
         balanced=emphasis is not None,
-        collapsed=_collapsed(model, data, recipe.epochs),
+        collapsed=_collapsed(model, data, schedule.epochs),
         seed=seed,
     )
 
@@ -144,15 +156,26 @@ def _check_trainable(model: nn.Module, data: Dataset) -> Tensor:
     if weight is None:
         raise InputError("This model has no weights that require a gradient, so there is nothing to train.")
     check_training_rows(data)
-    if isinstance(model, Classifier):
-        check_alike(model.schema, data.schema)
+    if schema := declaration_of(model).schema:
+        check_alike(schema, data.schema)
+        return weight
+    x, n_classes = data.x_train[:2].to(weight), data.schema.n_classes
+    with evaluating(model), torch.no_grad(), blaming_the_input(x):
+        n_outputs = checked_output(model, x).shape[1]
+    if max(n_outputs, 2) != n_classes:
+        raise InputError(
+            f"The model returns {counted(n_outputs, 'output')} per row, but the data has {n_classes} "
+            "classes. Return one logit per class, or for two classes a single logit or probability."
+        )
     return weight
 
 
-def _loss(model: nn.Module, defense: Objective | None, x: Tensor, y: Tensor, done: float) -> Tensor:
-    if not isinstance(model, Classifier):
-        return (defense or Objective())(model, x, y, done)
-    return model.loss(x, y) if defense is None else defense(model, x, y, done) + model.penalty(x)
+def _loss(
+    model: nn.Module, declared: Declaration, defense: Objective | None, x: Tensor, y: Tensor, done: float
+) -> Tensor:
+    if defense is None:
+        return declared.loss(x, y) if declared.loss else Objective()(model, x, y)
+    return defense(model, x, y, done) + (declared.penalty(x) if declared.penalty else 0)
 
 
 def _check_weights(weights: list[nn.Parameter]) -> None:

@@ -1,15 +1,15 @@
 """What training minimises."""
 
 from abc import ABC, abstractmethod
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bulwarq.errors import InputError
-from bulwarq.models.base import Recipe
-from bulwarq.models.outputs import loss_logits
-from bulwarq.training.outputs import with_both_probabilities
+from bulwarq.models.declaration import class_logits
+from bulwarq.models.recipe import Schedule, StoredDefense
 
 
 class Objective:
@@ -18,14 +18,15 @@ class Objective:
     `a + b` is the mean of the two losses. A `Penalty` is added to that mean instead.
     """
 
-    def __call__(self, model: nn.Module, x: Tensor, y: Tensor, progress: float = 1.0) -> Tensor:
-        """Return the loss of a batch. `progress` is the share of training done, for schedules."""
-        with with_both_probabilities(model, x):
-            return F.cross_entropy(loss_logits(model(x)), y)
+    name: ClassVar[str]  # of a built-in defence, on the command line and in files
 
-    def prepare(self, model: nn.Module, recipe: Recipe) -> Recipe:
-        """Refuse a model that this objective cannot train, and adapt the model's default recipe."""
-        return recipe
+    def __call__(self, model: nn.Module, x: Tensor, y: Tensor, progress: float = 1.0) -> Tensor:
+        """Return the loss of a batch. `progress` is the fraction of training done, for schedules."""
+        return F.cross_entropy(class_logits(model, x), y)
+
+    def prepare(self, model: nn.Module, schedule: Schedule) -> Schedule:
+        """Refuse a model that this objective cannot train, and adapt the model's default schedule."""
+        return schedule
 
     def check(self, model: nn.Module, x: Tensor) -> None:
         """Refuse training rows that this objective cannot use."""
@@ -40,6 +41,11 @@ class Objective:
         """Return figures to record after each epoch."""
         return {}
 
+    def stored(self) -> tuple[StoredDefense, ...] | None:
+        """Describe this for a model's recipe, or return None if it is code of the user's own."""
+        name = vars(type(self)).get("name")  # a subclass does not inherit it, as it may do anything
+        return None if name is None else (StoredDefense.of(name, vars(self)),)
+
     def __add__(self, other: "Objective") -> "Objective":
         return Combined(self, other) if isinstance(other, Objective) else NotImplemented
 
@@ -53,7 +59,7 @@ def check_defense(defense: object) -> None:
 def check_progress(progress: float) -> None:
     """Refuse a step or epoch number, which would run a schedule far past its end."""
     if not 0 <= progress <= 1:
-        raise InputError(f"progress is {progress}, but must be the share of training done, from 0 to 1.")
+        raise InputError(f"progress is {progress}, but must be the fraction of training done, from 0 to 1.")
 
 
 class Penalty(Objective, ABC):
@@ -80,10 +86,12 @@ class Combined(Objective):
         mean = torch.stack([loss(model, x, y, progress) for loss in losses]).mean()
         return sum((part.penalty(model) for part in self.parts if isinstance(part, Penalty)), mean)
 
-    def prepare(self, model: nn.Module, recipe: Recipe) -> Recipe:
-        # Each part adapts the model's own recipe, and the most careful wish wins, whatever the order.
-        wishes = [wish for part in self.parts if (wish := part.prepare(model, recipe)) != recipe] or [recipe]
-        return Recipe(
+    def prepare(self, model: nn.Module, schedule: Schedule) -> Schedule:
+        # Each part adapts the model's own schedule, and the most careful wish wins, whatever the order.
+        wishes = [wish for part in self.parts if (wish := part.prepare(model, schedule)) != schedule] or [
+            schedule
+        ]
+        return Schedule(
             epochs=max(wish.epochs for wish in wishes),
             batch_size=min(wish.batch_size for wish in wishes),
             learning_rate=min(wish.learning_rate for wish in wishes),
@@ -103,6 +111,10 @@ class Combined(Objective):
 
     def track(self, model: nn.Module) -> dict[str, float]:
         return {name: value for part in self.parts for name, value in part.track(model).items()}
+
+    def stored(self) -> tuple[StoredDefense, ...] | None:
+        parts = [part.stored() for part in self.parts]
+        return None if None in parts else tuple(one for part in parts for one in part or ())
 
     def __repr__(self) -> str:
         return " + ".join(map(repr, self.parts))

@@ -66,6 +66,7 @@ def select(table: Table, options: ReadOptions) -> Samples:
         names=tuple(names),
         levels=levels,
         header=table.header,
+        kept=tuple(table.header[place] for place in kept),
         label=table.header[target],
     )
 

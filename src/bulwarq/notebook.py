@@ -1,7 +1,8 @@
 """Results as a notebook shows them."""
 
+from bulwarq.auditing import Audit
+from bulwarq.auditing.theft.verdict import stolen
 from bulwarq.report.html import render
-from bulwarq.results.audit import AuditRecord
 from bulwarq.results.base import Result
 from bulwarq.results.certification import Certification, SmoothedCertification
 from bulwarq.results.evaluation import Evaluation, Transfer
@@ -10,7 +11,6 @@ from bulwarq.results.theft import TheftAudit
 from bulwarq.results.training import History
 
 _VIEWS: dict[type[Result], str] = {
-    AuditRecord: "audit",
     Evaluation: "evaluation",
     Certification: "proof",
     SmoothedCertification: "smoothed",
@@ -21,7 +21,10 @@ _VIEWS: dict[type[Result], str] = {
 }
 
 
-def fragment(result: Result) -> str:
+def fragment(result: object) -> str:
     """Return HTML whose styles touch nothing around it."""
+    if isinstance(result, Audit):
+        return result.html("notebook.html", view="audit")
     view = next(name for kind, name in _VIEWS.items() if isinstance(result, kind))
-    return render("notebook.html", view=view, result=result)
+    answer = stolen(result) if isinstance(result, TheftAudit) else None
+    return render("notebook.html", view=view, result=result, answer=answer)

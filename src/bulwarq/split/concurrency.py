@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from bulwarq.backends import Simulator
+from bulwarq.backends.base import StandIn
 from bulwarq.backends.runs import all_or_nothing
 from bulwarq.errors import UnsupportedError
 from bulwarq.models.encoded import Encoded
@@ -18,7 +19,7 @@ from bulwarq.models.encoded import Encoded
 
 def measure_together(shares: Sequence[Encoded], features: Tensor) -> list[Tensor]:
     """Return each share's expectations. If any share fails, so does the call, once the others have ended."""
-    if all(isinstance(share.backend, Simulator) for share in shares):
+    if all(isinstance(share.backend, Simulator | StandIn) for share in shares):
         return [share.measure(features) for share in shares]
     calls = [
         partial(
@@ -66,9 +67,9 @@ def _in_threads(jobs: Sequence[Callable[[], Any]], queues: Sequence[int]) -> lis
     """Run a thread a queue. Jobs for one backend keep their order, and so their seeds and their journal."""
     results: list[Any] = [None] * len(jobs)
     errors: list[BaseException] = []
-    turns = defaultdict(list)
+    by_queue = defaultdict(list)
     for index, queue in enumerate(queues):
-        turns[queue].append(index)
+        by_queue[queue].append(index)
 
     def work(indices: list[int]) -> None:
         try:
@@ -80,7 +81,7 @@ def _in_threads(jobs: Sequence[Callable[[], Any]], queues: Sequence[int]) -> lis
     # Daemons, unlike a pool's workers, let Ctrl-C end a program that waits in a provider's queue.
     threads = [
         threading.Thread(target=contextvars.copy_context().run, args=(work, indices), daemon=True)
-        for indices in turns.values()
+        for indices in by_queue.values()
     ]
     for thread in threads:
         thread.start()

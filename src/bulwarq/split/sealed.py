@@ -4,8 +4,8 @@ This is a quantum extreme learning machine, used for secrecy. Given the same tra
 sent to any provider is identical whatever the labels.
 """
 
-import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Literal, Self
 
@@ -14,29 +14,21 @@ from pydantic import Field
 from torch import Tensor
 
 from bulwarq.backends import Backend
+from bulwarq.circuits.paulis import z_strings
 from bulwarq.data import Dataset, Schema
 from bulwarq.data.dataset import check_training_rows
 from bulwarq.errors import InputError, UnsupportedError
-from bulwarq.models.balance import row_weights
-from bulwarq.models.base import Recipe
-from bulwarq.models.concurrency import measure_together
+from bulwarq.models.declaration import Declaration
 from bulwarq.models.encoded import CALIBRATION_ROWS, Encoded, EncodedConfig
-from bulwarq.models.kernel_head import MAX_CENTRES, KernelHead, LinearHead
 from bulwarq.models.projection import value_order
-from bulwarq.models.split import SplitConfig, SplitModel, measure_and_calibrate
+from bulwarq.models.recipe import Schedule
+from bulwarq.split.base import SplitConfig, SplitModel, measure_and_calibrate
+from bulwarq.split.concurrency import measure_together
+from bulwarq.split.kernel_head import MAX_CENTRES, KernelHead, LinearHead
 from bulwarq.tensors import ArrayLike, as_labels
+from bulwarq.training.balance import row_weights
 
 Head = Literal["kernel", "linear"]
-
-
-def z_strings(n_qubits: int, max_weight: int) -> tuple[str, ...]:
-    """Return every product of Z on one to `max_weight` qubits. One set of shots gives them all."""
-    qubits = range(n_qubits)
-    return tuple(
-        "".join("Z" if qubit in chosen else "I" for qubit in qubits)
-        for weight in range(1, max_weight + 1)
-        for chosen in itertools.combinations(qubits, weight)
-    )
 
 
 def is_stratified(schema: Schema) -> bool:
@@ -63,6 +55,9 @@ class SealedShare(Encoded):
     def logits(self, rows: Tensor) -> Tensor:
         raise UnsupportedError("A sealed share knows nothing of the classes. Call its .expectations(x).")
 
+    def standalone_head(self) -> None:
+        return None
+
     def expectations(self, x: ArrayLike) -> Tensor:
         return _measure_privately([self], self.rows(x))[0]
 
@@ -87,6 +82,9 @@ class Sealed(SplitModel):
         super().__init__(schema, config, partial(SealedShare, stratified=config.stratified))
         sizes = sum(len(share.observables) for share in self.shares), schema.n_classes
         self.head = LinearHead(*sizes) if self.linear else KernelHead(*sizes, config.n_centres)
+
+    def declaration(self) -> Declaration:
+        return replace(super().declaration(), protection="sealed", check_private=self.check_private)
 
     @property
     def linear(self) -> bool:
@@ -123,8 +121,8 @@ class Sealed(SplitModel):
         _check_rows(self.shares, data)
         return super().calibrate(data, n_rows=n_rows)
 
-    def recipe(self) -> Recipe:
-        return Recipe(epochs=20, batch_size=125, learning_rate=0.03)
+    def schedule(self) -> Schedule:
+        return Schedule(epochs=20, batch_size=125, learning_rate=0.03)
 
     def train(self, mode: bool = True) -> Self:
         if mode:

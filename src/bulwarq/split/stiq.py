@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -13,17 +14,18 @@ from torch import Tensor
 from bulwarq.backends import Backend
 from bulwarq.data import Schema
 from bulwarq.errors import InputError, option
-from bulwarq.models.base import Recipe
+from bulwarq.models.declaration import Declaration
 from bulwarq.models.hybrid_model import Hybrid
-from bulwarq.models.split import SplitConfig, SplitModel
-from bulwarq.tensors import ArrayLike
+from bulwarq.models.recipe import Schedule
+from bulwarq.split.base import SplitConfig, SplitModel
+from bulwarq.tensors import ArrayLike, as_labels
 
 Aggregator = Literal["mean", "sum", "max", "product"]
-Outputs = Literal["logits", "probabilities"]
+Aggregated = Literal["logits", "probabilities"]
 Divergence = Literal["cosine", "l1", "l2"]
 
 # Each folds [shares, B, classes] over the shares. Probabilities stay logarithms, lest small ones vanish.
-_FOLDS: dict[Outputs, dict[Aggregator, Callable[[Tensor, int], Tensor]]] = {
+_FOLDS: dict[Aggregated, dict[Aggregator, Callable[[Tensor, int], Tensor]]] = {
     "logits": {"mean": torch.mean, "sum": torch.sum, "max": torch.amax, "product": torch.prod},
     "probabilities": {
         "mean": torch.logsumexp,
@@ -41,7 +43,7 @@ _SIMILARITIES: dict[Divergence, Callable[[Tensor, Tensor], Tensor]] = {
 
 class StiqConfig(SplitConfig):
     aggregator: Aggregator = "mean"
-    outputs: Outputs = "logits"
+    outputs: Aggregated = "logits"
     divergence: Divergence = "cosine"
     penalty: NonNegativeFloat = 1.0
 
@@ -59,9 +61,9 @@ class Stiq(SplitModel):
     def __init__(self, schema: Schema, config: StiqConfig) -> None:
         super().__init__(schema, config, Hybrid)
 
-    @property
-    def linear(self) -> bool:
-        return self.config.outputs == "logits" and self.config.aggregator in ("mean", "sum")
+    def declaration(self) -> Declaration:
+        own = super().declaration()
+        return replace(own, protection="stiq", combine=self.combine, loss=self.loss, penalty=self.penalty)
 
     def combine(self, expectations: Sequence[Tensor]) -> Tensor:
         return self._aggregate(self._share_logits(expectations))
@@ -69,14 +71,15 @@ class Stiq(SplitModel):
     def loss(self, x: ArrayLike, y: ArrayLike) -> Tensor:
         """Return the paper's total loss, from one run of each share."""
         logits = self._share_logits(self._measure(self.rows(x)))
-        return self._cross_entropy(self._aggregate(logits), y) + self._penalty(logits)
+        labels = as_labels(y, logits.shape[1], self.schema.n_classes).to(logits.device)
+        return F.cross_entropy(self._aggregate(logits), labels) + self._penalty(logits)
 
     def penalty(self, x: ArrayLike) -> Tensor:
         """Return the term that keeps the shares apart, to add to a loss of one's own."""
         return self._penalty(self._share_logits(self._measure(self.rows(x))))
 
-    def recipe(self) -> Recipe:
-        return self.shares[0].recipe()
+    def schedule(self) -> Schedule:
+        return self.shares[0].schedule()
 
     def _share_logits(self, expectations: Sequence[Tensor]) -> Tensor:
         return torch.stack([s.head(values) for s, values in zip(self.shares, expectations, strict=True)])

@@ -3,6 +3,7 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Self
 
 import torch
@@ -13,11 +14,12 @@ from bulwarq.backends import Backend, Simulator
 from bulwarq.data import Dataset, Schema
 from bulwarq.errors import InputError
 from bulwarq.models.base import Classifier
-from bulwarq.models.concurrency import measure_together
+from bulwarq.models.declaration import Declaration
 from bulwarq.models.encoded import CALIBRATION_ROWS, Encoded, EncodedConfig, calibration_rows
 from bulwarq.models.projection import Projection
 from bulwarq.models.quantum import check_backend
 from bulwarq.settings import Settings
+from bulwarq.split.concurrency import measure_together
 from bulwarq.tensors import ArrayLike
 
 MAX_SHARES = 16
@@ -45,14 +47,22 @@ class SplitModel(Classifier):
             share.front = shares[0].front
         self.shares = nn.ModuleList(shares)  # type: ignore[assignment]
 
+    def declaration(self) -> Declaration:
+        own = super().declaration()
+        first, *others = (share.declaration().settings for share in self.shares)
+        common = {key: value for key, value in first.items() if all(each[key] == value for each in others)}
+        return replace(
+            own,
+            settings={"n_shares": len(self.shares), **common, **own.settings},
+            circuits=tuple(self.shares),
+            on=self.on,
+            calibrate=self.calibrate,
+            calibrated=self.calibrated,
+        )
+
     @abstractmethod
     def combine(self, expectations: Sequence[Tensor]) -> Tensor:
         """Map each share's expectations, [B, its observables], to logits. No circuit runs."""
-
-    @property
-    @abstractmethod
-    def linear(self) -> bool:
-        """Whether `combine` is affine, which proofs rely on."""
 
     @abstractmethod
     def _check_hosts(self, backends: Sequence[Backend], *, allow_same_provider: bool) -> None: ...
@@ -100,7 +110,7 @@ class SplitModel(Classifier):
     @torch.no_grad()
     def calibrate(self, data: Dataset, *, n_rows: int = CALIBRATION_ROWS) -> Self:
         """Fit the local head to the backends in use, from up to `n_rows` training rows. No label is read."""
-        features = self.front(self.rows(calibration_rows(data, n_rows)))
+        features = self.front(self.rows(calibration_rows(data, n_rows=n_rows)))
         measure_and_calibrate([share for share in self.shares if share.backend.noisy], features)
         return self
 

@@ -1,0 +1,114 @@
+"""The result of `audit`: its sections' records, their verdicts, and the report."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import TypeAdapter, model_validator
+
+from bulwarq.arguments import as_path
+from bulwarq.auditing.fooling import FOOLING
+from bulwarq.auditing.fooling.thresholds import Thresholds
+from bulwarq.auditing.sections import SECTIONS
+from bulwarq.errors import InputError, ThresholdError, UnsupportedError
+from bulwarq.files import AUDIT_PAGE, AUDIT_RECORD, PathLike, all_or_none, write_atomically
+from bulwarq.report import PAGE, RECORD
+from bulwarq.results.audit import AuditRecord, Robustness, Theft
+from bulwarq.results.certification import Certification
+from bulwarq.results.evaluation import Evaluation
+from bulwarq.results.finding import Answer
+from bulwarq.text import visible
+
+
+class Audit(AuditRecord):
+    """The result of `audit`. It prints as its verdict, and a notebook shows the whole report."""
+
+    if TYPE_CHECKING:  # the keys of the built-in sections
+        robustness: Robustness | None
+        before: Robustness | None
+        theft: Theft | None
+        no_theft: str | None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_sections(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        if fields.get("format") == 1:
+            fields = fields | {"format": 2, "model": fields.get("robustness", {}).get("model")}
+        layout = {key: kind for section in SECTIONS.values() for key, kind in section.layout.items()}
+        return fields | {
+            key: TypeAdapter(kind).validate_python(fields.get(key)) for key, kind in layout.items()
+        }
+
+    @property
+    def answers(self) -> list[Answer]:
+        """The verdict on each question."""
+        return [section.answer(self) for section in SECTIONS.values()]
+
+    @property
+    def evaluation(self) -> Evaluation:
+        return self._fooling().evaluation
+
+    @property
+    def proof(self) -> Certification | None:
+        return self._fooling().proof
+
+    @property
+    def clean_accuracy(self) -> float:
+        return self.evaluation.clean_accuracy
+
+    @property
+    def robust_accuracy(self) -> float:
+        """What the attacks left standing: an upper bound."""
+        return self.evaluation.robust_accuracy
+
+    @property
+    def certified_accuracy(self) -> float | None:
+        """What was proved: a lower bound, or None if the model admits no proof."""
+        return None if self.proof is None else self.proof.certified_accuracy
+
+    def require(
+        self, *, min_robust_accuracy: float | None = None, min_certified_accuracy: float | None = None
+    ) -> None:
+        """Raise `ThresholdError` unless there is evidence that the model meets these thresholds.
+
+        Each applies to the lower of the overall accuracy and the mean over classes.
+        """
+        thresholds = Thresholds.of(min_robust_accuracy, min_certified_accuracy)
+        if failures := thresholds.failures(self._fooling(), self.data):
+            raise ThresholdError(visible("\n".join(failures)))
+
+    def save(self, folder: PathLike) -> Path:
+        """Write `report.html` and `report.json` in `folder`, and return the page's path."""
+        if as_path(folder, "folder").suffix in (".html", ".json"):
+            raise InputError(f"save takes a folder, not {folder!r:.60}. It writes {PAGE} and {RECORD} there.")
+        with all_or_none():
+            write_atomically(Path(folder, RECORD), self.model_dump_json().encode(), AUDIT_RECORD)
+            write_atomically(Path(folder, PAGE), self.html().encode(), AUDIT_PAGE)
+        return Path(folder, PAGE)
+
+    def html(self, template: str = "audit_page.html", **values: Any) -> str:
+        """Return the report, by default as a whole page."""
+        from bulwarq.report.html import macros, render  # it loads matplotlib
+
+        parts = [
+            (
+                section.answer(self),
+                None
+                if result is None
+                else macros(section.template, audit=self, result=result, section=section),
+            )
+            for section in SECTIONS.values()
+            for result in [section.result(self)]
+        ]
+        return render(template, audit=self, sections=parts, **values)
+
+    def _fooling(self) -> Robustness:
+        if (result := FOOLING.result(self)) is None:
+            raise UnsupportedError(f"This audit did not attack the model. {FOOLING.answer(self).reason}")
+        return result
+
+    def __repr__(self) -> str:
+        return visible("\n".join(map(str, self.answers)))
+
+    __str__ = __repr__

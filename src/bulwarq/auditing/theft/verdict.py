@@ -1,0 +1,72 @@
+"""Whether a model can be stolen, and what to run next."""
+
+from functools import partial
+
+from bulwarq.auditing.commands import command, new_model
+from bulwarq.results.audit import AuditRecord, Theft
+from bulwarq.results.finding import Answer, Finding, advice
+from bulwarq.results.theft import TheftAudit
+from bulwarq.text import counted, percent, points
+
+QUESTION = "Can it be stolen?"
+_PROTECTED = {"none": "if unprotected", "stiq": "under STIQ", "sealed": "if sealed"}
+
+
+def answer(result: Theft, audit: AuditRecord) -> Answer:
+    """Give the verdict on the last of the audits, beside any others."""
+    *others, theft = result.audits
+    own = stolen(theft)
+    if theft.protection != "sealed":
+        return own._replace(step=seal(audit))
+    if not others:
+        return own._replace(step=limit_queries(audit))
+    *gains, last = (f"{_gain(each)} {_PROTECTED[each.protection]}" for each in result.audits)
+    reason = (
+        f"On {result.data.name}, stolen circuits give a thief with "
+        f"{counted(theft.headline.labels, 'label')} per class {', '.join(gains)} and {last}."
+    ) + "".join(f" {_leak(each)}" for each in others if each.protection == "stiq")
+    return own._replace(word="Yes, unless it is sealed.", tone="mixed", reason=reason, step=seal(audit))
+
+
+def stolen(theft: TheftAudit) -> Answer:
+    """Say whether one model can be stolen."""
+    untested = ["whether it gives away its training rows", "a provider who alters circuits or results"]
+    untested += [] if theft.cloning else ["cloning, which would have cost shots"]
+    gain, verdict = theft.headline, partial(Answer, QUESTION, untested=f"Not tested: {'; '.join(untested)}.")
+    measured = (
+        f"With {counted(gain.labels, 'label')} per class, a thief reaches {percent(gain.thief_accuracy)} "
+        f"with the {'circuits' if theft.n_shares > 1 else 'circuit'} and {percent(gain.control_accuracy)} "
+        f"without: {_gain(theft)}."
+    ) + "".join(f" {finding.title}." for finding in theft.findings if finding.severity == "warning")
+    if theft.protection == "sealed":
+        return verdict("Not from its circuits.", "good", f"They never depend on your labels. {measured}")
+    if theft.protection == "stiq":
+        return verdict("In part.", "mixed", f"{_leak(theft)} {measured}")
+    return verdict("Yes, if it is hosted.", "bad", f"Whoever runs its circuit sees its weights. {measured}")
+
+
+def seal(audit: AuditRecord) -> Finding:
+    action = "Before you host a model, train a sealed one."
+    if audit.invocation is None:
+        action += " Load its data with stratify=False, or it will refuse a remote backend."
+        return advice("seal", action, "pair = bq.train_split(data)")
+    return advice("seal", action, new_model("split", audit.invocation, "sealed"))
+
+
+def limit_queries(audit: AuditRecord) -> Finding:
+    action = "A copy can still be trained on its answers, so limit who may ask, and how often."
+    run = audit.invocation
+    if run is None or ".py:" in run.model:
+        return advice("limit-queries", action)
+    return advice("limit-queries", action, command("serve", run.model, "--class-only", "--rate", "10"))
+
+
+def _gain(theft: TheftAudit) -> str:
+    return f"a gain of {points(theft.advantage)[1:]} points" if theft.interval.low > 0 else "no clear gain"
+
+
+def _leak(theft: TheftAudit) -> str:
+    return (
+        f"With no labels, one STIQ share and its head reach {percent(theft.leak or 0)}; "
+        f"chance is {percent(theft.chance)}."
+    )

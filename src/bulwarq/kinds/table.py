@@ -1,0 +1,80 @@
+"""The one list of model kinds. The command line, studies, model files and retraining all read it.
+
+Help texts read it at start-up, so a kind's code loads only when it is used.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from bulwarq import models, split, training
+
+if TYPE_CHECKING:
+    from bulwarq.models import Classifier
+
+_NOT_SETTINGS = {"defense", "optimizers", "seed", "progress"}
+
+
+@dataclass(frozen=True)
+class Kind:
+    """`load` returns the class, `build(data, *, seed, ...)` and `fit(model, data, *, defense, ...)`."""
+
+    title: str
+    load: Callable[[], tuple[Any, ...]]
+    buildable: bool = True
+    runs_circuits: bool = True
+    sealed: bool = False  # fitted in one pass, on rows that no label helped to choose
+
+    @property
+    def cls(self) -> type["Classifier"]:
+        return self.load()[0]  # type: ignore[no-any-return]
+
+    @property
+    def build(self) -> Callable[..., "Classifier"]:
+        return self.load()[1]  # type: ignore[no-any-return]
+
+    @property
+    def fit(self) -> Callable[..., Any]:
+        """Trains a model that `build` has just made, and returns its `History` if there is one."""
+        return self.load()[2]  # type: ignore[no-any-return]
+
+    @property
+    def build_settings(self) -> dict[str, Any]:
+        """The arguments of `build` that a user may choose, with their types."""
+        return _settings(self.build)
+
+    @property
+    def fit_settings(self) -> dict[str, Any]:
+        return _settings(self.fit)
+
+
+def _settings(function: Callable[..., Any]) -> dict[str, Any]:
+    from bulwarq.settings import keywords_of
+
+    return {name: hint for name, hint in keywords_of(function).items() if name not in _NOT_SETTINGS}
+
+
+# By the `kind` of each class, which is its name in model files.
+KINDS = {
+    "reuploading": Kind(
+        "Re-uploading classifier", lambda: (models.Reuploading, models.reuploading, training.train)
+    ),
+    "amplitude": Kind(
+        "Amplitude-encoded classifier", lambda: (models.Amplitude, models.amplitude, training.train)
+    ),
+    "hybrid": Kind("Hybrid classifier", lambda: (models.Hybrid, models.hybrid, training.train)),
+    "convnet": Kind("ConvNet", lambda: (models.ConvNet, models.convnet, training.train), runs_circuits=False),
+    "fourier": Kind(
+        "Fourier net", lambda: (models.Fourier, models.fourier, training.train), runs_circuits=False
+    ),
+    "stiq": Kind("STIQ split model", lambda: (split.Stiq, split.build_stiq, split.fit_stiq)),
+    "sealed": Kind(
+        "Sealed split model", lambda: (split.Sealed, split.build_sealed, split.fit_sealed), sealed=True
+    ),
+    "imported": Kind("Imported model", lambda: (models.Imported,), buildable=False),
+}
+
+
+def trainable_kinds() -> list[str]:
+    """Return the names of the kinds that can be built from data."""
+    return [name for name, kind in KINDS.items() if kind.buildable]

@@ -1,0 +1,109 @@
+"""Finding out what the outputs of a model mean, where nobody has said.
+
+Values on the data cannot tell, since a signed score may happen to lie between 0 and 1 on every row. Outputs
+count as probabilities only if they stay so far from the data, with other weights, and whatever the circuits
+measure. So the answer belongs to the model's structure, and neither the rows nor training can change it.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from bulwarq.backends.base import StandIn
+from bulwarq.circuits import Circuit
+from bulwarq.errors import InputError, UnsupportedError
+from bulwarq.models.borrowing import Model, replaced_backends
+from bulwarq.models.outputs import LOGITS, PROBABILITIES, SIGNED_SCORE, Outputs
+from bulwarq.models.seeding import seeded
+
+_ROWS, _ROUNDS = 32, 8
+_WEIGHT_DEVIATION = 3.0  # wide enough to take an angle all the way round
+_FURTHEST = 3  # inputs move by up to this power of ten, times their size
+
+
+def checked_output(model: Model, x: Tensor) -> Tensor:
+    """Run a model on a copy of `x`, which it may change in place, and return [rows, outputs]."""
+    output: object = model(x.clone())
+    if not isinstance(output, Tensor) or (len(x) > 1 and output.shape[:1] != x.shape[:1]):
+        got = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+        raise InputError(f"The model returned {got} for {len(x)} rows. Return a tensor (rows, classes).")
+    if output.ndim != 2 or len(output) != len(x):
+        output = output.reshape(len(x), -1)
+    if output.shape[1] == 1 and not output.is_floating_point() and output.max() > 1:
+        raise UnsupportedError(
+            f"The model returns class numbers, such as {int(output.max())}. Return a score for each "
+            "class, or if only the class is known, torch.nn.functional.one_hot(classes, n_classes)."
+        )
+    return output.to(x)
+
+
+@contextmanager
+def blaming_the_input(x: Tensor) -> Iterator[None]:
+    """Turn a model's failure on its first batch into an error that gives the batch's shape."""
+    try:
+        yield
+    except (RuntimeError, IndexError, TypeError) as error:
+        raise InputError(f"The model failed on x of shape {tuple(x.shape)}: {error}") from error
+
+
+@torch.no_grad()
+def probe_outputs(model: Model, x: Tensor, batch_size: int = _ROWS) -> Outputs:
+    """Return what the outputs mean, given one or more valid inputs. No circuit of ours runs."""
+    rows = x.detach()[torch.arange(_ROWS) % len(x)]
+    reach = torch.logspace(-1, _FURTHEST, _ROWS).to(rows).view(-1, *[1] * (x.ndim - 1)) * (
+        1 + rows.abs().amax(0)
+    )
+
+    def run(points: Tensor) -> Tensor:
+        return torch.cat([checked_output(model, chunk) for chunk in points.split(batch_size)])
+
+    with seeded(0, x.device), replaced_backends(model, lambda _: _AnyState()), _on_copies(model) as weights:
+        with blaming_the_input(x):
+            seen = run(rows[:4])  # which settles it for most models
+        otherwise = SIGNED_SCORE if seen.shape[1] == 1 else LOGITS
+        for _ in range(_ROUNDS):
+            if not _may_be_probabilities(seen):
+                return otherwise
+            # Other weights, or inputs so far off, may lie outside the domain of the user's code.
+            with suppress(Exception):
+                seen = torch.cat([seen, run(rows)])
+                seen = torch.cat([seen, run(rows + reach * torch.randn_like(rows))])
+            for weight in weights:
+                weight.normal_(std=_WEIGHT_DEVIATION)
+    return PROBABILITIES if seen.isfinite().any() and _may_be_probabilities(seen) else otherwise
+
+
+def _may_be_probabilities(output: Tensor) -> bool:
+    """NaN shows nothing either way."""
+    rounding = max(1e-4, 4 * torch.finfo(output.dtype).eps)
+    if ((output - 0.5).abs() > 0.5 + rounding).any():
+        return False
+    return output.shape[1] == 1 or not ((output.sum(1) - 1).abs() > 10 * rounding).any()
+
+
+@contextmanager
+def _on_copies(model: Model) -> Iterator[list[Tensor]]:
+    """Let a module compute on copies of its weights and statistics, and yield those of the weights."""
+    if not isinstance(model, nn.Module):
+        yield []
+        return
+    with ExitStack() as undo:
+        for tensor in (*model.parameters(), *model.buffers()):
+            undo.callback(setattr, tensor, "data", tensor.data)  # unlike a write, this spares pending graphs
+            tensor.data = tensor.data.clone()
+        yield [weight.data for weight in model.parameters() if weight.is_floating_point()]
+
+
+class _AnyState(StandIn):
+    """Measures random product states in place of the circuit's."""
+
+    def answer(self, circuit: Circuit, angles: Tensor, observables: tuple[str, ...], state: Any) -> Tensor:
+        # A row's qubits lean to one axis, or a long Pauli string would always be near zero.
+        leaning = torch.rand(len(angles), 1, 3) ** 16
+        bloch = F.normalize(leaning * torch.randn(len(angles), circuit.n_qubits, 3), dim=-1, eps=1e-30)
+        letters = torch.tensor([list(map("IXYZ".index, string)) for string in observables])
+        return F.pad(bloch, (1, 0), value=1)[:, torch.arange(circuit.n_qubits), letters].prod(-1).to(angles)

@@ -1,0 +1,39 @@
+"""How a model does on test rows, with no attack."""
+
+from statistics import fmean
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from bulwarq.data import Dataset
+from bulwarq.models.base import Classifier
+from bulwarq.results.accuracy import class_accuracies
+
+ROWS_PER_CALL = 4096
+
+
+class Score(NamedTuple):
+    """The fraction of rows that are right, the mean cross-entropy, and the accuracy on each class present."""
+
+    accuracy: float
+    loss: float
+    per_class: dict[int, float]
+
+    @property
+    def balanced_accuracy(self) -> float:
+        """The mean over classes, in which a rare class counts as much as any other."""
+        return fmean(self.per_class.values())
+
+    @property
+    def worst_class(self) -> int:
+        return min(self.per_class, key=self.per_class.__getitem__)
+
+
+@torch.no_grad()
+def score(model: Classifier, data: Dataset) -> Score:
+    """Run the model once on the test rows, with no attack."""
+    logits = torch.cat([model.outputs.logits(model(x)).cpu() for x in data.x_test.split(ROWS_PER_CALL)])
+    right = logits.argmax(1) == data.y_test
+    loss = F.cross_entropy(logits, data.y_test).item()
+    return Score(right.double().mean().item(), loss, class_accuracies(right, data.y_test))
