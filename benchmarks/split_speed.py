@@ -22,7 +22,7 @@ def count_circuits(folder):
     a_row = (device.spent.circuits - sealed) // len(x)
     total = a_row * len(data.x_train) * stiq.schedule().epochs
     print(f"Sealed: {sealed:,} circuits.")
-    print(f"STIQ: {a_row} a row an epoch, {total:,} in all: {total / sealed:,.0f}x.")
+    print(f"STIQ: {a_row} a row per epoch, {total:,} in all: {total / sealed:,.0f}x.")
 
 
 def main(folder):

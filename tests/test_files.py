@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from bulwarq import files
 from bulwarq.errors import FileError
-from bulwarq.files import all_or_none, check_outputs, write_atomically
+from bulwarq.output import files
+from bulwarq.output.files import all_or_none, check_outputs, write_atomically
 
 # How each kind of file starts, as the first release wrote it.
 _PAGE = b'<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n<title>'

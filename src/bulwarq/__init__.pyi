@@ -24,7 +24,7 @@ from .interop import from_qiskit as from_qiskit
 from .interop import to_pennylane as to_pennylane
 from .interop import to_qasm as to_qasm
 from .interop import to_qiskit as to_qiskit
-from .kinds.retraining import retrain as retrain
+from .kinds.recipes import retrain as retrain
 from .split import train_split as train_split
 from .storage import load as load
 from .storage import save as save

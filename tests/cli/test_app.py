@@ -67,7 +67,9 @@ def test_bad_input_gets_one_message_and_leaves_nothing(refused, words, message):
 
 @pytest.fixture
 def no_work(monkeypatch):
-    monkeypatch.setattr("bulwarq.cli.learning.load_data", lambda *_, **__: pytest.fail("work was started"))
+    monkeypatch.setattr(
+        "bulwarq.cli.trained_model.load_data", lambda *_, **__: pytest.fail("work was started")
+    )
 
 
 @pytest.mark.usefixtures("no_work")
@@ -122,7 +124,7 @@ def test_an_escape_code_in_an_error_is_spelt_out(refused):
 
 
 def test_a_crash_is_not_taken_for_a_missed_threshold(bulwarq, monkeypatch):
-    monkeypatch.setattr("bulwarq.cli.learning.load_data", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("bulwarq.cli.trained_model.load_data", lambda *_, **__: 1 / 0)
     assert "ZeroDivisionError" in bulwarq("train", "iris", "-o", "m", code=3).err
 
 
@@ -131,7 +133,7 @@ def test_a_failed_command_is_marked_so_that_its_paid_jobs_are_kept(bulwarq, mock
     mocker.patch.object(sys, "last_value", None, create=True)
     bulwarq("--version")
     assert sys.last_value is None
-    mocker.patch("bulwarq.cli.learning.load_data", side_effect=error)
+    mocker.patch("bulwarq.cli.trained_model.load_data", side_effect=error)
     bulwarq("train", "iris", "-o", "m", code=code)
     assert sys.last_value is not None
 

@@ -41,8 +41,9 @@ def test_eps_is_a_fraction_of_each_range_and_only_held_out_rows_count(bulwarq, m
     assert "\x1b" not in result.out + result.err
 
 
-def test_thresholds_set_the_exit_code_and_the_report_is_written_either_way(bulwarq, model, table):
-    audit = "audit", model, table, *QUICK
+def test_thresholds_set_the_exit_code_and_the_report_is_written_either_way(bulwarq):
+    bulwarq("train", "iris", "-o", "m", "--layers", 3)
+    audit = "audit", "m", "iris", *QUICK
     assert "below the 1 asked for" in bulwarq(*audit, "--min-robust-accuracy", 1, code=1).err
     robust, certified = report().robust_accuracy, report().certified_accuracy
     assert 0 < certified <= robust < 1

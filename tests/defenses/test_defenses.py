@@ -9,7 +9,7 @@ from bulwarq.attacks.problem import Goal, cross_entropy_loss
 from bulwarq.defenses import Adversarial, Certified, GaussianNoise, Lipschitz, Trades
 from bulwarq.errors import InputError, UnsupportedError
 from bulwarq.models.recipe import Schedule
-from bulwarq.models.seeding import seeded
+from bulwarq.models.seeds import seeded
 from bulwarq.training import Objective
 from tests.small_data import blobs
 

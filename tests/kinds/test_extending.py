@@ -11,6 +11,7 @@ from pydantic import PositiveInt
 from torch import nn
 
 import bulwarq as bq
+from bulwarq.arguments.settings import Settings
 from bulwarq.auditing import Audit
 from bulwarq.auditing.section import Figure, Section
 from bulwarq.auditing.sections import SECTIONS
@@ -20,7 +21,6 @@ from bulwarq.models.base import Classifier, builder
 from bulwarq.results.base import Record
 from bulwarq.results.finding import Answer, advice
 from bulwarq.results.study import Overview
-from bulwarq.settings import Settings
 from bulwarq.study.steps import perform
 
 
@@ -105,7 +105,7 @@ def test_they_appear_in_a_study(monkeypatch):
         yield submit
         torch.set_num_threads(n_threads)
 
-    monkeypatch.setattr("bulwarq.study.running.local_pool", in_this_process)
+    monkeypatch.setattr("bulwarq.study.runner.local_pool", in_this_process)
     Path("s.toml").write_text('measure = ["bulk"]\ndata.iris = {}\nmodels.toy.width = 7')
     run("study s.toml --out out")
     assert "iris,toy,none,,0,n_weights,,59" in Path("out/results.csv").read_text("utf-8")

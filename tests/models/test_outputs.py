@@ -12,7 +12,7 @@ import bulwarq as bq
 from bulwarq.errors import InputError
 from bulwarq.models import Outputs
 from bulwarq.models.declaration import outputs_of
-from bulwarq.models.seeding import seeded
+from bulwarq.models.seeds import seeded
 from tests.toy_models import Wrapped
 
 X = torch.linspace(0, 1, 24).view(12, 2)

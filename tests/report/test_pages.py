@@ -10,11 +10,11 @@ from PIL import Image
 from rich.console import Console
 
 import bulwarq as bq
-from bulwarq.report import comparing, pictures
+from bulwarq.output.text import number, percent, span, visible
+from bulwarq.report import comparisons, pictures
 from bulwarq.report.html import render
 from bulwarq.report.terminal import summary
 from bulwarq.results.finding import Finding
-from bulwarq.text import number, percent, span, visible
 from tests.hostile import CLASSES, COLUMNS
 
 
@@ -149,5 +149,5 @@ def test_a_study_leads_with_its_extremes_and_says_what_its_threats_are(study):
 
 def test_models_that_share_no_seed_leave_a_square_blank(study):
     threats = study.means["iris"]
-    labels = [text.get_text() for text in comparing.heat_map(threats["small"], threats[""]).axes[0].texts]
+    labels = [text.get_text() for text in comparisons.heat_map(threats["small"], threats[""]).axes[0].texts]
     assert labels == [*["90%"] * 3, *["60%"] * 5, "", "60%", "", "60%"]

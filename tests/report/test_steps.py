@@ -11,7 +11,7 @@ from bulwarq.auditing import Audit
 from bulwarq.auditing.fooling import steps
 from bulwarq.auditing.theft.verdict import limit_queries, seal
 from bulwarq.cli import main
-from bulwarq.report import comparing
+from bulwarq.report import comparisons
 from tests.hostile import write_table
 
 OWN_MODULE = "import torch\ndef build(): return torch.nn.Linear(4, 3)"
@@ -65,12 +65,12 @@ def test_no_suggestion_replaces_a_file():
 def test_a_study_is_led_to_defences_and_then_to_proofs():
     grid = Path("grid.toml")
     grid.write_text('data.iris = {}\nmodels.fourier.epochs = 1\nthreats.near = {norm = "l2", eps = 0.05}\n')
-    step = comparing.next_step(bq.run_study(grid, "out", workers=1))
+    step = comparisons.next_step(bq.run_study(grid, "out", workers=1))
     assert step.action in Path("out/report.html").read_text("utf-8")
     grid.write_text(grid.read_text() + step.command)
     study = bq.run_study(grid, "out", workers=1)
     assert (study.reused, study.computed, study.failures) == (2, 2, ())
-    assert '"proof"' in comparing.next_step(study).action
+    assert '"proof"' in comparisons.next_step(study).action
 
 
 def test_a_sealed_model_can_be_hardened_and_served(mocker):

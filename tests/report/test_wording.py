@@ -3,10 +3,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bulwarq.output.text import percent, span, visible
 from bulwarq.report.words import threat_in_brief, threat_in_full
 from bulwarq.results.base import Interval, ThreatRecord
 from bulwarq.results.finding import Finding
-from bulwarq.text import percent, span, visible
 
 
 @given(st.text(st.characters(max_codepoint=0x2070)))

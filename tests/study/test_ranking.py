@@ -3,7 +3,7 @@ import pytest
 
 import bulwarq as bq
 from bulwarq.auditing import relative_threat
-from bulwarq.report import comparing
+from bulwarq.report import comparisons
 from bulwarq.results.study import Cell, Remark, Study
 from bulwarq.study.grid import _digest, _hash, load_all, steps_of
 from bulwarq.study.spec import read_spec
@@ -32,7 +32,7 @@ def study_of(figures, failed=()):
 
 def test_models_rank_by_the_lower_of_overall_accuracy_and_the_mean_over_classes():
     study = study_of({"common": (0.95, 0.52), "even": (0.7, 0.75), "rare": (0.4, 0.8)})
-    ((_, ends),) = comparing.extremes(study, "robust_accuracy")
+    ((_, ends),) = comparisons.extremes(study, "robust_accuracy")
     assert ends == {"70%": "“even”", "40%": "“rare”"}
 
 

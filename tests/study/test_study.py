@@ -20,7 +20,7 @@ import scipy.stats
 import bulwarq as bq
 from bulwarq.auditing import relative_threat
 from bulwarq.cli import main
-from bulwarq.report import comparing
+from bulwarq.report import comparisons
 from bulwarq.results.base import Interval
 from bulwarq.results.study import Mean
 from bulwarq.study import pools
@@ -205,7 +205,7 @@ def test_a_sealed_models_schedule_is_for_its_defended_cells_alone(tmp_path):
 
 
 def test_a_table_says_when_seeds_are_missing_and_keeps_a_loss_above_zero():
-    (table,) = comparing.tables({"loss": {"hybrid": {None: Mean(0.5, Interval(-1, 2), 2)}}}, 3)
+    (table,) = comparisons.tables({"loss": {"hybrid": {None: Mean(0.5, Interval(-1, 2), 2)}}}, 3)
     assert table.rows == {"hybrid": [("0.5", "0 to 2 (2 seeds)")]}
 
 

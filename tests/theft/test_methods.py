@@ -10,13 +10,13 @@ from sklearn.linear_model import Ridge
 from sklearn.mixture import GaussianMixture
 
 import bulwarq as bq
-from bulwarq.models.seeding import seeded
+from bulwarq.models.seeds import seeded
 from bulwarq.theft.advantage import best_held_out, paired_interval
 from bulwarq.theft.draws import Draws
 from bulwarq.theft.finetuning import fine_tune
 from bulwarq.theft.learners import ridge
-from bulwarq.theft.loot import Loot
 from bulwarq.theft.mixtures import mixtures
+from bulwarq.theft.stolen_circuit import StolenCircuit
 from bulwarq.theft.thieves import learners
 
 
@@ -61,8 +61,10 @@ def test_the_mixture_finds_scikit_learns_clusters():
 def test_fine_tuning_gets_more_from_a_circuit_than_a_probe_does():
     data = bq.load_data("digits", classes=[2, 3, 5, 8])
     draws = Draws.of(data, [20], 5)
-    loot = Loot.of(bq.models.hybrid(data).requires_grad_(False), draws.x)
-    scores = accuracies([*learners(loot.outputs, draws, "it"), ("tuned", fine_tune([loot], draws))], draws)
+    stolen = StolenCircuit.of(bq.models.hybrid(data).requires_grad_(False), draws.x)
+    scores = accuracies(
+        [*learners(stolen.outputs, draws, "it"), ("tuned", fine_tune([stolen], draws))], draws
+    )
     assert scores["tuned"] > scores["linear probe on it"] + 0.05
 
 

@@ -8,7 +8,7 @@ from torch import nn
 import bulwarq as bq
 from bulwarq.errors import TrainingError
 from bulwarq.models.score import score
-from bulwarq.models.seeding import seeded
+from bulwarq.models.seeds import seeded
 from bulwarq.split import kernel_head
 from bulwarq.training import check_learned
 from bulwarq.training.balance import draw_epoch, row_weights

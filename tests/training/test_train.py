@@ -11,7 +11,7 @@ from torch import nn
 import bulwarq as bq
 from bulwarq.errors import InputError, TrainingError
 from bulwarq.models.recipe import Schedule
-from bulwarq.models.seeding import seeded
+from bulwarq.models.seeds import seeded
 from bulwarq.training import Adam, Objective
 from tests.small_data import accuracy, blobs, same_weights
 

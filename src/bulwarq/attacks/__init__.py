@@ -11,7 +11,7 @@ from bulwarq.attacks.problem import Problem
 from bulwarq.attacks.random_search import Noise, Square
 from bulwarq.attacks.spsa import SPSA
 from bulwarq.attacks.victim import Victim, examined
-from bulwarq.models.borrowing import frozen
+from bulwarq.models.model_state import frozen
 
 __all__ = [
     "APGD",

@@ -97,9 +97,9 @@ def climb(problem: Problem, start: Tensor, steps: int, loss: Loss, best: Lowest,
 
 def _windows(steps: int) -> dict[int, int]:
     """Map each checkpoint of the paper's schedule to the number of steps since the one before."""
-    windows, step, share = {}, 0, 0.22
+    windows, step, fraction = {}, 0, 0.22
     while step < steps:
-        window = max(round(share * steps), 1)
-        step, share = step + window, max(share - 0.03, 0.06)
+        window = max(round(fraction * steps), 1)
+        step, fraction = step + window, max(fraction - 0.03, 0.06)
         windows[step] = window
     return windows

@@ -6,13 +6,13 @@ from typing import Any
 from pydantic import ValidationError
 from torch import Tensor
 
+from bulwarq.arguments.settings import Settings, problems
+from bulwarq.arguments.tensors import ArrayLike
 from bulwarq.attacks.judge import Judge
 from bulwarq.attacks.problem import Problem
 from bulwarq.attacks.victim import Victim, examined
 from bulwarq.errors import InputError
-from bulwarq.models.borrowing import Model
-from bulwarq.settings import Settings, problems
-from bulwarq.tensors import ArrayLike
+from bulwarq.models.model_state import Model
 from bulwarq.threats import Threat
 
 

@@ -53,7 +53,7 @@ class Margin(Attack):
 
 
 def _fresh_starts(pairs: Problem, guided: float) -> Tensor:
-    """Head a share of the starts for a row that the model gives to the wanted class, and the rest at random.
+    """Head some of the starts for a row that the model gives to the wanted class, and the rest at random.
 
     A hardened model has few weak directions. Noise, spread over all features, cancels along each of them.
     """
@@ -68,13 +68,13 @@ def _fresh_starts(pairs: Problem, guided: float) -> Tensor:
 
 
 def closest_rivals(problem: Problem, count: int, best: Lowest) -> tuple[Tensor, Problem]:
-    """Pair each row with the `count` rivals to which one linear step loses the largest share of the margin.
+    """Pair each row with the `count` rivals to which one linear step loses the most of the margin.
 
     Return the pairs' row numbers and the pairs, rank by rank. The steps are offered to `best`.
     A targeted problem has one pair a row, whose rival is whichever class is ahead.
     """
     n_rivals = 1 if problem.goal.targeted else (problem.victim.n_classes or 2) - 1
-    rivals, shares = [], []
+    rivals, fractions = [], []
     for shift in range(1, n_rivals + 1):
         rivals.append((problem.goal.labels + shift) % (n_rivals + 1))
         pairs = problem if problem.goal.targeted else problem.against(rivals[-1])
@@ -85,9 +85,9 @@ def closest_rivals(problem: Problem, count: int, best: Lowest) -> tuple[Tensor, 
         # On a periodic loss the step may overshoot, so what the gradient promised counts too.
         lead = margin_loss(before, pairs.goal)
         promised = (gradient * (points - problem.ball.centre)).sum(1)
-        shares.append(promised.fmax(margin_loss(after, pairs.goal) - lead) / lead.abs())
+        fractions.append(promised.fmax(margin_loss(after, pairs.goal) - lead) / lead.abs())
     if problem.goal.targeted:
         return problem.indices, problem
-    ranks = torch.stack(shares).nan_to_num(0).topk(min(count, n_rivals), dim=0).indices
+    ranks = torch.stack(fractions).nan_to_num(0).topk(min(count, n_rivals), dim=0).indices
     rows = problem.indices.repeat(len(ranks))
     return rows, problem[rows].against(torch.stack(rivals).gather(0, ranks).flatten())

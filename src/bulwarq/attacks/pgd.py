@@ -10,8 +10,8 @@ from torch import Tensor
 from bulwarq.attacks.base import Attack
 from bulwarq.attacks.judge import Lowest
 from bulwarq.attacks.problem import LOSSES, LossName, Problem
-from bulwarq.models.borrowing import Model, frozen
 from bulwarq.models.declaration import outputs_of
+from bulwarq.models.model_state import Model, frozen
 from bulwarq.threats import Threat
 
 

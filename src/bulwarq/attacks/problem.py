@@ -8,10 +8,10 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
+from bulwarq.arguments.tensors import ArrayLike, as_labels, as_tensor
 from bulwarq.attacks.victim import Victim
-from bulwarq.balls import Ball
-from bulwarq.tensors import ArrayLike, as_labels, as_tensor
 from bulwarq.threats import Threat, check_threat
+from bulwarq.threats.balls import Ball
 
 _VALUES_PER_BLOCK = 2**18
 

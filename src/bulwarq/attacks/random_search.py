@@ -71,12 +71,14 @@ def _layout(problem: Problem) -> tuple[int, int, int, int]:
 def _shifted(problem: Problem, points: Tensor, layout: tuple[int, ...], progress: float) -> Tensor:
     """Push a random patch of each point up or down, favouring the way that has more room."""
     ball, (n_rows, n_features) = problem.ball, points.shape
-    share = 0.4 * (0.4 * n_features) ** -progress * (0.5 + problem.uniform(n_rows, 1))  # down to one feature
+    fraction = (
+        0.4 * (0.4 * n_features) ** -progress * (0.5 + problem.uniform(n_rows, 1))
+    )  # down to one feature
     if layout[1:3] == (1, 1):
         keys = problem.uniform(n_rows, n_features) + (ball.stretch == 0)
-        patch = (keys <= share.maximum(keys.amin(1, keepdim=True))).view(n_rows, *layout)
+        patch = (keys <= fraction.maximum(keys.amin(1, keepdim=True))).view(n_rows, *layout)
     else:
-        side = (share * layout[1] * layout[2]).sqrt().round().clamp(min=1)
+        side = (fraction * layout[1] * layout[2]).sqrt().round().clamp(min=1)
         down, across = (_span(problem, side, length) for length in layout[1:3])
         patch = down[:, None, :, None, None] & across[:, None, None, :, None]
     patch = patch.to(points)

@@ -10,16 +10,16 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from bulwarq.arguments.settings import Seed, checked
+from bulwarq.arguments.tensors import ArrayLike, as_tensor, check_finite
 from bulwarq.errors import InputError, UnsupportedError
-from bulwarq.models.borrowing import Model, check_callable, frozen, shots_from_torch
 from bulwarq.models.declaration import declaration_of, outputs_of
+from bulwarq.models.model_state import Model, check_callable, frozen, shots_from_torch
 from bulwarq.models.outputs import LOGITS
-from bulwarq.models.probing import blaming_the_input, checked_output
-from bulwarq.models.seeding import seeded
+from bulwarq.models.probe import blaming_the_input, checked_output
+from bulwarq.models.seeds import seeded
+from bulwarq.output.text import percent
 from bulwarq.results.accuracy import class_mean
-from bulwarq.settings import Seed, checked
-from bulwarq.tensors import ArrayLike, as_tensor, check_finite
-from bulwarq.text import percent
 from bulwarq.threats import Threat
 
 REPEATS = 8  # runs of a random model behind each logit and gradient

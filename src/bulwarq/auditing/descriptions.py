@@ -6,8 +6,8 @@ from bulwarq.auditing.spans import feature_spans
 from bulwarq.backends import Backend
 from bulwarq.data import Dataset
 from bulwarq.models.declaration import declaration_of
+from bulwarq.output.text import visible
 from bulwarq.results.audit import DataRecord, ModelRecord
-from bulwarq.text import visible
 
 
 def describe_data(data: Dataset, *, training_rows_scored: bool = False) -> DataRecord:

@@ -17,8 +17,8 @@ from bulwarq.data.dataset import check_dataset
 from bulwarq.data.schema import check_alike
 from bulwarq.data.scored_rows import without_repeats
 from bulwarq.errors import InputError, option
-from bulwarq.models.borrowing import check_module
 from bulwarq.models.declaration import declaration_of
+from bulwarq.models.model_state import check_module
 from bulwarq.threats import Threat, check_threat
 
 

@@ -10,13 +10,13 @@ from bulwarq.auditing.fooling import FOOLING
 from bulwarq.auditing.fooling.thresholds import Thresholds
 from bulwarq.auditing.sections import SECTIONS
 from bulwarq.errors import InputError, ThresholdError, UnsupportedError
-from bulwarq.files import AUDIT_PAGE, AUDIT_RECORD, PathLike, all_or_none, write_atomically
+from bulwarq.output.files import AUDIT_PAGE, AUDIT_RECORD, PathLike, all_or_none, write_atomically
+from bulwarq.output.text import visible
 from bulwarq.report import PAGE, RECORD
 from bulwarq.results.audit import AuditRecord, Robustness, Theft
 from bulwarq.results.certification import Certification
 from bulwarq.results.evaluation import Evaluation
 from bulwarq.results.finding import Answer
-from bulwarq.text import visible
 
 
 class Audit(AuditRecord):

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor
 
+from bulwarq.arguments.tensors import ArrayLike, as_tensor, check_finite, unit_rows
 from bulwarq.circuits import Circuit
 from bulwarq.circuits.angles import LARGEST_ANGLE, reduced_angles
 from bulwarq.errors import InputError
-from bulwarq.tensors import ArrayLike, as_tensor, check_finite, unit_rows
 from bulwarq.torch_internals import in_func_transform
 
 Shots = Annotated[int | None, Field(gt=0, le=10**12)]  # None gives exact values

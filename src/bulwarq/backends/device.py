@@ -13,6 +13,8 @@ from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
 from bulwarq.arguments import as_path
+from bulwarq.arguments.settings import Seed, Settings, check_fields, validated
+from bulwarq.arguments.tensors import ArrayLike
 from bulwarq.backends.base import Shots, check_inputs
 from bulwarq.backends.gradients import Estimator, MethodName, method_named, untie
 from bulwarq.backends.jobs import Cost, Job, Service
@@ -20,9 +22,7 @@ from bulwarq.backends.measurement import Values, groups_of
 from bulwarq.backends.preparation import preparation_angles, with_preparation
 from bulwarq.circuits import Circuit, check_observables
 from bulwarq.errors import BackendError, BulwarqError, InputError, LimitError, option
-from bulwarq.files import PathLike
-from bulwarq.settings import Seed, Settings, check_fields, validated
-from bulwarq.tensors import ArrayLike
+from bulwarq.output.files import PathLike
 
 
 class _Request(Settings):

@@ -15,11 +15,11 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
+from bulwarq.arguments.settings import check_fields
+from bulwarq.arguments.tensors import unit_rows
 from bulwarq.circuits import GATES, Circuit, Factor, Slot
 from bulwarq.circuits.angles import reduced_constant
 from bulwarq.errors import InputError, LimitError, UnsupportedError
-from bulwarq.settings import check_fields
-from bulwarq.tensors import unit_rows
 
 Measure = Callable[[Circuit, Tensor, tuple[str, ...], Tensor | None], Tensor]
 

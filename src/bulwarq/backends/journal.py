@@ -21,12 +21,12 @@ from filelock import FileLock
 from platformdirs import user_state_path
 from pydantic import ValidationError
 
+from bulwarq.arguments.settings import Settings
 from bulwarq.backends.jobs import Job, JobFailedError, Service, ShortReplyError, StillQueuedError
 from bulwarq.backends.measurement import Values
 from bulwarq.backends.runs import Process, Run, lives_elsewhere, this_process
 from bulwarq.errors import BackendError, FileError
-from bulwarq.files import PathLike, write_atomically
-from bulwarq.settings import Settings
+from bulwarq.output.files import PathLike, write_atomically
 
 T = TypeVar("T")
 

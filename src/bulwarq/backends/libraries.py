@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from bulwarq.arguments.settings import Settings, validated
 from bulwarq.backends.device import Device
 from bulwarq.backends.gradients import MethodName
-from bulwarq.files import PathLike
-from bulwarq.settings import Settings, validated
+from bulwarq.output.files import PathLike
 
 DEFAULT_SHOTS = 1024
 

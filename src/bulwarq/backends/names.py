@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from bulwarq.arguments.extras import needs_extra
 from bulwarq.backends.base import Backend
 from bulwarq.backends.libraries import DEFAULT_SHOTS, PennyLane, Qiskit
 from bulwarq.backends.noise import Noise
 from bulwarq.backends.simulator import Simulator
 from bulwarq.errors import BackendError, InputError, option
-from bulwarq.extras import needs_extra
 
 _NAMES = "simulator, aer, fake_NAME, noisy:fake_NAME, ibm_NAME or pennylane:DEVICE"
 

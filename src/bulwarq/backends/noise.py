@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PlainValidator, PositiveFloat, TypeAdapter
 
+from bulwarq.arguments.settings import Settings, check_fields, validated
 from bulwarq.backends.calibration import noise_rates
 from bulwarq.errors import InputError
-from bulwarq.settings import Settings, check_fields, validated
 
 _Probability = Annotated[float, Field(ge=0, le=1)]
 _PER_QUBIT = TypeAdapter[tuple[float, ...]](

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from bulwarq.arguments.extras import needs_extra
 from bulwarq.backends.jobs import Job, Service, check_reply
 from bulwarq.backends.measurement import Group, Values, in_given_order, in_z_basis
 from bulwarq.circuits import GATES, Circuit, op
 from bulwarq.convert.to_pennylane import check_device, first_wires, pennylane_observable, pennylane_operations
-from bulwarq.extras import needs_extra
 
 with needs_extra("pennylane"):
     import pennylane as qml

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bulwarq.arguments.extras import needs_extra
 from bulwarq.backends.calibration import check_alive, check_layout
 from bulwarq.backends.jobs import Job, JobFailedError, Service, StillQueuedError, check_reply
 from bulwarq.backends.measurement import Group, Values, in_given_order, in_z_basis
 from bulwarq.circuits import Circuit
 from bulwarq.convert.to_qiskit import parameterised_circuit
 from bulwarq.errors import BackendError, InputError, LimitError
-from bulwarq.extras import needs_extra
 
 with needs_extra("qiskit"):
     from qiskit import ClassicalRegister, transpile

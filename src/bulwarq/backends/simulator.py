@@ -12,6 +12,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from bulwarq.arguments.settings import check_fields
+from bulwarq.arguments.tensors import ArrayLike, is_tracked, unit_rows
 from bulwarq.backends.base import Shots, check_inputs
 from bulwarq.backends.gradients import Estimator, MethodName, method_named, untie
 from bulwarq.backends.measurement import Group, Values, groups_of, in_given_order, in_z_basis, walsh
@@ -20,8 +22,6 @@ from bulwarq.circuits import Circuit, check_observables
 from bulwarq.engine import density
 from bulwarq.engine.memory import check_memory
 from bulwarq.errors import InputError
-from bulwarq.settings import check_fields
-from bulwarq.tensors import ArrayLike, is_tracked, unit_rows
 
 _DEVICES = {"fast": "cpu", "cuda": "cuda"}
 _SAMPLED_AMPLITUDES = 2**20  # held at once while drawing shots

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from bulwarq.attacks import Judge
-from bulwarq.balls import Ball, L2Ball, LinfBall
 from bulwarq.certification.bounds import Region, corner_bound, curvature, lower_bounds
 from bulwarq.certification.components import Components
 from bulwarq.certification.form import VALUES_A_CHUNK, Form
 from bulwarq.certification.margins import Margins
+from bulwarq.threats.balls import Ball, L2Ball, LinfBall
 
 _CORNERED = 10  # components up to which a box's corners are worth running
 _PROMISE = 0.25  # corners are run where the tangent clears this share of their sag

@@ -7,6 +7,8 @@ import torch
 from pydantic import NonNegativeInt
 from torch import Tensor, nn
 
+from bulwarq.arguments.settings import checked
+from bulwarq.arguments.tensors import ArrayLike, as_tensor
 from bulwarq.attacks import PGD, Judge, Problem, examined
 from bulwarq.certification.bounds import METHODS
 from bulwarq.certification.branching import Search, default_budget
@@ -18,11 +20,9 @@ from bulwarq.certification.radii import certified_radii
 from bulwarq.certification.reach import Reach, lipschitz_constants
 from bulwarq.certification.recording import drop_shots, local_copy, refusal
 from bulwarq.models.outputs import PROBABILITIES
-from bulwarq.progress import tracked
+from bulwarq.output.progress import tracked
 from bulwarq.results.base import ThreatRecord
 from bulwarq.results.certification import Certification, Method, Outcome
-from bulwarq.settings import checked
-from bulwarq.tensors import ArrayLike, as_tensor
 from bulwarq.threats import Threat
 
 _ROWS_A_BLOCK = 256

@@ -7,11 +7,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from bulwarq.balls import Ball, LinfBall
 from bulwarq.certification.bounds import Region, lower_bounds
 from bulwarq.certification.form import Form, times
 from bulwarq.certification.margins import Margins
 from bulwarq.results.certification import Lipschitz
+from bulwarq.threats.balls import Ball, LinfBall
 
 _LARGEST_GRAM = 2048
 

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bulwarq.arguments.tensors import ArrayLike, as_tensor
 from bulwarq.backends import Backend, Simulator
 from bulwarq.certification.affinity import NotAffineError, OnlyAffine
 from bulwarq.circuits import Circuit
 from bulwarq.errors import UnsupportedError
 from bulwarq.models.base import Classifier
-from bulwarq.models.borrowing import backends_of, check_callable, hosts_of
-from bulwarq.tensors import ArrayLike, as_tensor
+from bulwarq.models.model_state import backends_of, check_callable, hosts_of
 
 _Made = Callable[[Tensor], Tensor]
 

@@ -6,15 +6,15 @@ from pydantic import PositiveFloat, PositiveInt
 from scipy.special import betaincinv, ndtri
 from torch import Tensor
 
+from bulwarq.arguments.settings import checked
+from bulwarq.arguments.tensors import ArrayLike, as_labels
 from bulwarq.attacks import Victim, examined
 from bulwarq.certification.confidence import Confidence
 from bulwarq.errors import InputError
-from bulwarq.models.borrowing import Model
-from bulwarq.progress import tracked
+from bulwarq.models.model_state import Model
+from bulwarq.output.progress import tracked
 from bulwarq.results.base import ThreatRecord
 from bulwarq.results.certification import SmoothedCertification
-from bulwarq.settings import checked
-from bulwarq.tensors import ArrayLike, as_labels
 from bulwarq.threats import L2
 
 

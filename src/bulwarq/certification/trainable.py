@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor, nn
 
-from bulwarq.balls import Ball
 from bulwarq.certification.reach import extent
 from bulwarq.certification.recording import Call, jacobian, recording, refusal
 from bulwarq.certification.spectra import slot_spans, spectrum
 from bulwarq.models.declaration import declaration_of, outputs_of
+from bulwarq.threats.balls import Ball
 
 
 def swings_and_turns(

@@ -12,7 +12,7 @@ from bulwarq.cli import options
 from bulwarq.cli.console import say, say_notes, show_audit
 from bulwarq.cli.user_code import build_model, file_and_function
 from bulwarq.errors import InputError, ThresholdError
-from bulwarq.files import AUDIT_PAGE, AUDIT_RECORD, check_outputs
+from bulwarq.output.files import AUDIT_PAGE, AUDIT_RECORD, check_outputs
 from bulwarq.report import PAGE, RECORD
 
 if TYPE_CHECKING:
@@ -123,7 +123,7 @@ def audit(
 
 
 def _rows_to_audit(source: str, models: list["nn.Module"], reading: dict[str, Any], seed: int) -> "Dataset":
-    from bulwarq.cli.learning import read
+    from bulwarq.cli.trained_model import read
     from bulwarq.data import load_audit_data
     from bulwarq.models.declaration import declaration_of
 

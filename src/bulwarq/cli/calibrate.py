@@ -5,7 +5,7 @@ from bulwarq.arguments import given
 from bulwarq.cli import options
 from bulwarq.cli.console import say
 from bulwarq.errors import InputError, UnsupportedError
-from bulwarq.files import MODEL_FILE, check_outputs
+from bulwarq.output.files import MODEL_FILE, check_outputs
 
 
 def calibrate(
@@ -25,8 +25,8 @@ def calibrate(
     """Correct a split or hybrid model for the noise of its backends."""
     check_outputs({output: MODEL_FILE}, [model, data])
 
-    from bulwarq.cli.learning import read
     from bulwarq.cli.placement import placed, say_spending
+    from bulwarq.cli.trained_model import read
 
     view = placed(bq.load(model), backend, shots, budget, allow_same_provider, seed)
     declared = view.declaration()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from typer import echo, secho
 
-from bulwarq.text import visible
+from bulwarq.output.text import visible
 
 if TYPE_CHECKING:
     from bulwarq.auditing import Audit

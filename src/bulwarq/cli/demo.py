@@ -10,7 +10,7 @@ import bulwarq as bq
 from bulwarq.arguments import given
 from bulwarq.cli import options
 from bulwarq.cli.console import say, show_audit
-from bulwarq.files import AUDIT_PAGE, AUDIT_RECORD, MODEL_FILE, all_or_none, check_outputs
+from bulwarq.output.files import AUDIT_PAGE, AUDIT_RECORD, MODEL_FILE, all_or_none, check_outputs
 from bulwarq.report import PAGE, RECORD
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def demo(
 
     from bulwarq.auditing import relative_threat
     from bulwarq.cli.invocation import invocation
-    from bulwarq.cli.learning import read
+    from bulwarq.cli.trained_model import read
     from bulwarq.training import check_learned
 
     reading = given(label=label, ignore=ignore, decimal=decimal, encoding=encoding)

@@ -5,8 +5,8 @@ from typing import Any
 from bulwarq.arguments import given
 from bulwarq.cli.options import typed
 from bulwarq.data import Schema
+from bulwarq.output.text import visible
 from bulwarq.results.audit import Invocation
-from bulwarq.text import visible
 
 
 def invocation(

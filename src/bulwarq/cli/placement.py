@@ -7,8 +7,8 @@ from torch import nn
 from bulwarq.backends import Backend, by_name
 from bulwarq.cli.console import say
 from bulwarq.errors import InputError
-from bulwarq.models.borrowing import backends_of
 from bulwarq.models.declaration import declaration_of
+from bulwarq.models.model_state import backends_of
 
 M = TypeVar("M", bound=nn.Module)
 

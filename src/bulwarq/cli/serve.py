@@ -19,7 +19,7 @@ def serve(
     port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes a free port.")] = 8000,
     class_only: Annotated[bool, Option("--class-only", help="Never return probabilities.")] = False,
     rate: Annotated[
-        float | None, Option(metavar="ROWS", help="Rows a second, from all clients together.")
+        float | None, Option(metavar="ROWS", help="Rows per second, from all clients together.")
     ] = None,
     max_rows: Annotated[int | None, Option(metavar="N", help="The most rows in one query.")] = None,
     max_body_bytes: Annotated[int | None, Option(metavar="N", help="The largest query.")] = None,

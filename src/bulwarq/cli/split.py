@@ -9,7 +9,7 @@ import bulwarq as bq
 from bulwarq.arguments import given
 from bulwarq.cli import options
 from bulwarq.cli.options import typed
-from bulwarq.files import MODEL_FILE, check_outputs
+from bulwarq.output.files import MODEL_FILE, check_outputs
 
 
 class Method(StrEnum):
@@ -57,8 +57,8 @@ def split(
     """Train a model whose circuits can run on a cloud without giving it away."""
     check_outputs({output: MODEL_FILE}, [data])
 
-    from bulwarq.cli.learning import finish, read
     from bulwarq.cli.placement import chosen
+    from bulwarq.cli.trained_model import finish, read
     from bulwarq.models.placement import device_named
 
     backends, home = chosen(backend, shots, budget, seed), device_named(device)

@@ -7,8 +7,8 @@ from typer import Argument, Exit, Option
 
 import bulwarq as bq
 from bulwarq.cli.console import say
+from bulwarq.output.text import counted
 from bulwarq.report import PAGE
-from bulwarq.text import counted
 
 
 def study(
@@ -16,7 +16,7 @@ def study(
     out: Annotated[Path, Option(metavar="DIR", help="Where results are kept. A second run resumes from it.")],
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="A Dask scheduler to run on.")] = None,
     workers: Annotated[
-        int | None, Option(min=1, metavar="N", help="Local processes.", show_default="one a core")
+        int | None, Option(min=1, metavar="N", help="Local processes.", show_default="one per core")
     ] = None,
 ) -> None:
     """Run a grid of data sets, models, defences, threats and seeds."""

@@ -11,8 +11,8 @@ from bulwarq.arguments import given
 from bulwarq.cli import options
 from bulwarq.cli.options import typed
 from bulwarq.errors import InputError
-from bulwarq.files import MODEL_FILE, check_outputs
 from bulwarq.kinds import KINDS, trainable_kinds
+from bulwarq.output.files import MODEL_FILE, check_outputs
 
 if TYPE_CHECKING:
     from bulwarq.data import Schema
@@ -77,8 +77,8 @@ def train(
         )
     check_outputs({output: MODEL_FILE}, [data, start])
 
-    from bulwarq.cli.learning import finish, read
     from bulwarq.cli.placement import placed
+    from bulwarq.cli.trained_model import finish, read
     from bulwarq.models.placement import device_named
 
     home = device_named(device)

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from bulwarq.arguments.extras import needs_extra
 from bulwarq.circuits import GATES, Circuit, Operation, Slot
 from bulwarq.convert.to_pennylane import PENNYLANE_NAMES
-from bulwarq.extras import needs_extra
 
 with needs_extra("pennylane"):
     import pennylane as qml

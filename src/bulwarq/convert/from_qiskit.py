@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+from bulwarq.arguments.extras import needs_extra
 from bulwarq.circuits import Circuit, Operation, Slot, check_observables
 from bulwarq.convert.to_qiskit import QISKIT_NAMES
 from bulwarq.errors import InputError, LimitError, UnsupportedError
-from bulwarq.extras import needs_extra
 
 with needs_extra("qiskit"):
     from qiskit import QuantumCircuit

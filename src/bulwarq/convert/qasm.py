@@ -3,10 +3,10 @@
 import re
 
 from bulwarq.arguments import as_path
+from bulwarq.arguments.extras import needs_extra
 from bulwarq.convert.from_qiskit import MAX_QUBITS
 from bulwarq.errors import FileError, LimitError
-from bulwarq.extras import needs_extra
-from bulwarq.files import PathLike
+from bulwarq.output.files import PathLike
 
 with needs_extra("qiskit"):
     import qiskit_qasm3_import

@@ -3,9 +3,9 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from bulwarq.arguments.extras import needs_extra
 from bulwarq.circuits import Circuit, Slot
 from bulwarq.errors import InputError, LimitError
-from bulwarq.extras import needs_extra
 
 with needs_extra("pennylane"):
     import pennylane as qml

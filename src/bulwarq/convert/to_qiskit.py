@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bulwarq.arguments.extras import needs_extra
 from bulwarq.circuits import Circuit, Slot
-from bulwarq.extras import needs_extra
 
 with needs_extra("qiskit"):
     from qiskit import QuantumCircuit, transpile

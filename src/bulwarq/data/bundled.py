@@ -12,7 +12,7 @@ from bulwarq.data.labels import Labels
 from bulwarq.data.samples import Samples
 from bulwarq.data.symbols import symbols
 from bulwarq.errors import FileError
-from bulwarq.files import cache_folder, write_atomically
+from bulwarq.output.files import cache_folder, write_atomically
 
 _KEYS = "data", "images", "target", "feature_names", "target_names"
 

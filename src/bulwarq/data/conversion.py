@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bulwarq.arguments.tensors import check_finite
 from bulwarq.data.dataset import check_bounds
 from bulwarq.data.features import Encoder
 from bulwarq.data.labels import NONE
@@ -18,8 +19,7 @@ from bulwarq.data.samples import PIXELS, Samples
 from bulwarq.data.schema import Schema, check_schema
 from bulwarq.data.sources import Source, open_source, source_name
 from bulwarq.errors import InputError
-from bulwarq.tensors import check_finite
-from bulwarq.text import counted
+from bulwarq.output.text import counted
 
 
 def labelled_like(source: Source, schema: Schema, options: ReadOptions, *, for_training: bool) -> Samples:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
-from bulwarq.text import visible
+from bulwarq.output.text import visible
 
 _FORMULA = re.compile(r"(^|(?<=;))(?!\s*[-+]?[\d.]*$)(?=[\s\"]*[=+@-])")
 

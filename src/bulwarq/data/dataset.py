@@ -7,12 +7,12 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from bulwarq.arguments.settings import validated
+from bulwarq.arguments.tensors import ArrayLike, as_labels, as_tensor, check_finite
 from bulwarq.data.limits import MAX_CLASSES, check_resolutions
 from bulwarq.data.names import Keys, as_names, check_same_columns, numbered, places
 from bulwarq.data.schema import Limit, Schema
 from bulwarq.errors import InputError
-from bulwarq.settings import validated
-from bulwarq.tensors import ArrayLike, as_labels, as_tensor, check_finite
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -15,7 +15,7 @@ from bulwarq.data.readers.parts import Arrays, from_named_arrays
 from bulwarq.data.samples import Samples
 from bulwarq.data.symbols import SIGNS
 from bulwarq.errors import FileError
-from bulwarq.files import cache_folder
+from bulwarq.output.files import cache_folder
 
 
 @dataclass(frozen=True)

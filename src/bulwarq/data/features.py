@@ -13,7 +13,7 @@ from bulwarq.data.pixels import image_shape
 from bulwarq.data.samples import Mask, Samples
 from bulwarq.data.schema import Column, Schema
 from bulwarq.errors import InputError, option
-from bulwarq.text import counted
+from bulwarq.output.text import counted
 
 
 def fit_columns(samples: Samples, train: Mask) -> tuple[Column, ...]:

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from bulwarq.data.hashing import HashedRows
+from bulwarq.data.hashes import HashedRows
 from bulwarq.data.labels import Labels
 from bulwarq.data.samples import Mask, Samples
 from bulwarq.data.schema import Split
-from bulwarq.data.splitting import held_out, new_split, seen_rows, whole_split
+from bulwarq.data.splits import held_out, new_split, seen_rows, whole_split
 from bulwarq.errors import InputError
-from bulwarq.text import counted
+from bulwarq.output.text import counted
 
 
 def held_out_rows(

@@ -17,7 +17,7 @@ from bulwarq.data.readers.images import Images
 from bulwarq.data.samples import Samples
 from bulwarq.data.schema import Schema, check_schema
 from bulwarq.data.sources import Source, open_source, source_name
-from bulwarq.text import counted
+from bulwarq.output.text import counted
 
 _CHUNK_VALUES = 2**20
 

@@ -8,11 +8,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from bulwarq.arguments.tensors import is_one_hot
 from bulwarq.data.limits import MAX_CLASSES
 from bulwarq.data.names import Keys, Lookup, as_keys, folded, listed, numbered, places, tidy
 from bulwarq.data.schema import Schema
 from bulwarq.errors import InputError, LimitError
-from bulwarq.tensors import is_one_hot
 
 NONE = -1  # the code of a row that has no class
 

@@ -9,6 +9,7 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
+from bulwarq.arguments.settings import Settings, validated
 from bulwarq.data.conversion import checked_inputs, labelled_like
 from bulwarq.data.dataset import Dataset
 from bulwarq.data.features import Encoder, find_flags, fit_columns
@@ -23,7 +24,6 @@ from bulwarq.data.samples import PIXELS, Mask, Samples
 from bulwarq.data.schema import Schema
 from bulwarq.data.sources import Source, open_source, source_name
 from bulwarq.errors import InputError
-from bulwarq.settings import Settings, validated
 
 
 class _Options(Settings):

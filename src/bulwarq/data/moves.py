@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
+from bulwarq.arguments.tensors import ArrayLike, as_tensor
 from bulwarq.data.schema import Schema, check_schema
 from bulwarq.errors import InputError
-from bulwarq.tensors import ArrayLike, as_tensor
 
 if TYPE_CHECKING:
     from bulwarq.results.audit import Move

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from bulwarq.data.limits import check_shape
 from bulwarq.data.samples import Samples
 from bulwarq.errors import InputError, option
-from bulwarq.text import counted
+from bulwarq.output.text import counted
 
 Shape = tuple[int, ...]
 

@@ -6,9 +6,9 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, PositiveInt, model_validator
 
+from bulwarq.arguments.settings import Settings
 from bulwarq.data.names import caseless, folded, unless_numbered
 from bulwarq.errors import InputError
-from bulwarq.settings import Settings
 
 Limit = float | tuple[float, ...]  # shared by all features, or one for each in flattened order
 

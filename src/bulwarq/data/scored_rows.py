@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bulwarq.data.dataset import Dataset
-from bulwarq.data.hashing import row_hashes
-from bulwarq.text import counted
+from bulwarq.data.hashes import row_hashes
+from bulwarq.output.text import counted
 
 ROWS_PER_CLASS = 20  # that a sample keeps of a rare class, where there is room
 

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
+from bulwarq.arguments.settings import check_fields
 from bulwarq.attacks import ascend, frozen
 from bulwarq.models.declaration import class_logits
 from bulwarq.models.recipe import Schedule
-from bulwarq.settings import check_fields
 from bulwarq.threats import Threat, check_threat
 from bulwarq.training.objective import Objective, check_progress
 

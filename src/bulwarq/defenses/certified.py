@@ -10,8 +10,8 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
+from bulwarq.arguments.settings import check_fields
 from bulwarq.attacks import frozen
-from bulwarq.balls import Ball
 from bulwarq.certification.bounds import curvature
 from bulwarq.certification.form import read_form
 from bulwarq.certification.reach import extent
@@ -21,8 +21,8 @@ from bulwarq.errors import UnsupportedError
 from bulwarq.models.declaration import declaration_of, outputs_of
 from bulwarq.models.layers import Gain
 from bulwarq.models.recipe import Schedule
-from bulwarq.settings import check_fields
 from bulwarq.threats import Threat, check_threat
+from bulwarq.threats.balls import Ball
 from bulwarq.training.objective import Objective, check_progress
 
 _SCHEDULE = Schedule(epochs=100, batch_size=64, learning_rate=0.01)

@@ -6,12 +6,12 @@ import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 
+from bulwarq.arguments.settings import check_fields
 from bulwarq.circuits import Slot
 from bulwarq.errors import UnsupportedError
 from bulwarq.models.declaration import declaration_of
 from bulwarq.models.quantum import QuantumClassifier
 from bulwarq.models.recipe import Schedule
-from bulwarq.settings import check_fields
 from bulwarq.training import Penalty
 
 

@@ -6,8 +6,8 @@ import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 
-from bulwarq.settings import check_fields
-from bulwarq.tensors import ArrayLike
+from bulwarq.arguments.settings import check_fields
+from bulwarq.arguments.tensors import ArrayLike
 from bulwarq.threats import L2
 from bulwarq.training import Objective
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+from bulwarq.arguments.tensors import is_tracked, unit_rows
 from bulwarq.circuits import Circuit
 from bulwarq.engine import portable
 from bulwarq.engine.plan import Plan, make_plan
 from bulwarq.engine.reduction import reduce_circuit
-from bulwarq.tensors import is_tracked, unit_rows
 from bulwarq.torch_internals import in_func_transform, is_batched_cotangent
 
 Pair = tuple[Tensor, Tensor | None]

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bulwarq.arguments.extras import needs_extra
+from bulwarq.arguments.tensors import unit_states
 from bulwarq.circuits import Circuit
 from bulwarq.engine import portable
 from bulwarq.engine.adjoint import Pair, Runner
 from bulwarq.engine.cuda_plan import WARP, for_warps, sample_bits, shared_size
 from bulwarq.engine.plan import Plan
-from bulwarq.extras import needs_extra
-from bulwarq.tensors import unit_states
 
 with needs_extra("cuda"):
     import numba_cuda  # noqa: F401  # without it, `numba.cuda` is Numba's own deprecated target

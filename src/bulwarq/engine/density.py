@@ -17,12 +17,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from bulwarq.arguments.tensors import is_tracked, unit_states
 from bulwarq.circuits import Circuit, Slot
 from bulwarq.circuits.gates import matrix_of
 from bulwarq.engine.adjoint import is_transformed, needs_plain_torch, plain_gradients
 from bulwarq.engine.memory import check_memory
 from bulwarq.engine.portable import apply
-from bulwarq.tensors import is_tracked, unit_states
 from bulwarq.torch_internals import plain_tensors
 
 Matrix = NDArray[np.float64]

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bulwarq.arguments.tensors import unit_rows
 from bulwarq.engine.adjoint import Pair, Runner
 from bulwarq.engine.dispatch import LARGE_BITS, count_tiles, run
 from bulwarq.engine.kernel import Batch
 from bulwarq.engine.lanes import VECTOR_BYTES
 from bulwarq.engine.plan import Plan
 from bulwarq.engine.workspace import as_matrix
-from bulwarq.tensors import unit_rows
 
 # What spreading a sample over the lanes costs, against a full tile with one sample per lane. Smaller
 # states cannot be spread, and larger ones always are.

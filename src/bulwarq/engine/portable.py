@@ -9,10 +9,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from bulwarq.arguments.tensors import is_tracked, unit_states
 from bulwarq.circuits import Circuit, Operation, Slot
 from bulwarq.circuits.gates import matrix_of
 from bulwarq.engine.memory import check_memory
-from bulwarq.tensors import is_tracked, unit_states
 from bulwarq.torch_internals import plain_tensors
 
 

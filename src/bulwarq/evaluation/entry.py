@@ -6,18 +6,18 @@ from collections import Counter
 import torch
 from torch import Tensor
 
+from bulwarq.arguments.tensors import ArrayLike, as_tensor
 from bulwarq.attacks import Problem, examined
 from bulwarq.data.names import numbered
 from bulwarq.errors import InputError, UnsupportedError
 from bulwarq.evaluation.fidelity import state_fidelity
 from bulwarq.evaluation.findings import finding
+from bulwarq.evaluation.outcomes import DRAWS, Outcome, score
 from bulwarq.evaluation.protocol import VERSION, Campaign
-from bulwarq.evaluation.scoring import DRAWS, Outcome, score
-from bulwarq.models.borrowing import Model
 from bulwarq.models.declaration import declaration_of
+from bulwarq.models.model_state import Model
 from bulwarq.results.base import Interval, ThreatRecord, binomial_interval
 from bulwarq.results.evaluation import ClassResult, CurvePoint, Evaluation, Stage
-from bulwarq.tensors import ArrayLike, as_tensor
 from bulwarq.threats import Threat
 
 

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
+from bulwarq.arguments.tensors import ArrayLike
 from bulwarq.attacks import frozen
 from bulwarq.backends import Simulator
 from bulwarq.errors import InputError, UnsupportedError
 from bulwarq.models.declaration import declaration_of
 from bulwarq.models.quantum import QuantumClassifier
-from bulwarq.tensors import ArrayLike
 
 _AMPLITUDES_AT_ONCE = 2**20
 

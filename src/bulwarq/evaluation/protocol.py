@@ -13,7 +13,7 @@ from bulwarq.attacks.judge import Lowest
 from bulwarq.attacks.minimum_norm import offer_shrunk
 from bulwarq.evaluation.checks import check_model, noise_floor
 from bulwarq.evaluation.findings import UNTRUSTED_GRADIENTS, finding
-from bulwarq.progress import tracked
+from bulwarq.output.progress import tracked
 
 VERSION = "1"
 CURVE_REACH = 2  # the curve runs to this many times eps

@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 
+from bulwarq.arguments.tensors import ArrayLike, as_labels
 from bulwarq.attacks import PGD, Attack, Problem, Victim, examined
 from bulwarq.data.names import unless_numbered
 from bulwarq.errors import InputError
-from bulwarq.evaluation.scoring import votes
-from bulwarq.models.borrowing import Model
+from bulwarq.evaluation.outcomes import votes
 from bulwarq.models.declaration import declaration_of
-from bulwarq.progress import tracked
+from bulwarq.models.model_state import Model
+from bulwarq.output.progress import tracked
 from bulwarq.results.base import ThreatRecord
 from bulwarq.results.evaluation import Transfer
-from bulwarq.tensors import ArrayLike, as_labels
 from bulwarq.threats import Threat
 
 

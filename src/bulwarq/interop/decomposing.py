@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from bulwarq.arguments.extras import needs_extra
 from bulwarq.convert.from_pennylane import is_native
 from bulwarq.convert.to_pennylane import PENNYLANE_NAMES
-from bulwarq.extras import needs_extra
 
 with needs_extra("pennylane"):
     import pennylane as qml

@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from bulwarq.arguments.extras import needs_extra
+from bulwarq.arguments.tensors import ArrayLike, as_tensor, unit_rows
 from bulwarq.backends import Simulator
 from bulwarq.circuits import Circuit, z_on_each
 from bulwarq.errors import InputError, UnsupportedError
-from bulwarq.extras import needs_extra
 from bulwarq.models.declaration import declaration_of
 from bulwarq.models.quantum import QuantumClassifier
-from bulwarq.tensors import ArrayLike, as_tensor, unit_rows
 
 Exportable = QuantumClassifier | Circuit
 

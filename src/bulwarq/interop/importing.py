@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bulwarq.arguments.settings import validated
+from bulwarq.arguments.tensors import ArrayLike, as_tensor, check_finite
 from bulwarq.data import Dataset, Schema
 from bulwarq.data.dataset import as_limits
 from bulwarq.data.names import as_names, numbered
 from bulwarq.errors import BulwarqError, InputError, UnsupportedError
 from bulwarq.interop.compaction import compact
 from bulwarq.interop.recording import Recorder
-from bulwarq.models.borrowing import evaluating
 from bulwarq.models.imported import Imported
+from bulwarq.models.model_state import evaluating
 from bulwarq.models.outputs import PROBABILITIES
-from bulwarq.models.probing import probe_outputs
-from bulwarq.settings import validated
-from bulwarq.tensors import ArrayLike, as_tensor, check_finite
+from bulwarq.models.probe import probe_outputs
 
 Bounds = tuple[ArrayLike, ArrayLike] | None
 

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from bulwarq.arguments.tensors import ArrayLike
 from bulwarq.data import Dataset
-from bulwarq.files import PathLike
 from bulwarq.interop.importing import Bounds, import_source
 from bulwarq.models.imported import Imported
-from bulwarq.tensors import ArrayLike
+from bulwarq.output.files import PathLike
 
 
 def from_pennylane(

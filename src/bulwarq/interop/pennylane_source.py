@@ -12,14 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from bulwarq.arguments.extras import needs_extra
+from bulwarq.arguments.tensors import as_tensor, check_finite
 from bulwarq.errors import InputError, LimitError, UnsupportedError
-from bulwarq.extras import needs_extra
 from bulwarq.interop.decomposing import decomposed
 from bulwarq.interop.importing import Source, trainable
 from bulwarq.interop.patching import standing_in
 from bulwarq.interop.recording import Recorder
 from bulwarq.interop.tapes import pauli_sums, read_tape, wire_order
-from bulwarq.tensors import as_tensor, check_finite
 
 with needs_extra("pennylane"):
     import pennylane as qml

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bulwarq.arguments.extras import needs_extra
 from bulwarq.backends import Backend
 from bulwarq.convert.from_qiskit import read_circuit, read_observable
 from bulwarq.engine.memory import check_memory
 from bulwarq.errors import UnsupportedError
-from bulwarq.extras import needs_extra
 
 with needs_extra("qiskit"):
     from qiskit import QuantumCircuit

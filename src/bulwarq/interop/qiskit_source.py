@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bulwarq.arguments.extras import needs_extra
+from bulwarq.arguments.tensors import as_tensor
 from bulwarq.circuits import z_on_each
 from bulwarq.data.names import listed
 from bulwarq.errors import InputError, UnsupportedError
-from bulwarq.extras import needs_extra
 from bulwarq.interop.importing import Source, trainable
 from bulwarq.interop.patching import standing_in
 from bulwarq.interop.qiskit_network import Network
 from bulwarq.interop.recording import Recorder
-from bulwarq.tensors import as_tensor
 
 with needs_extra("qiskit"):
     from qiskit import QuantumCircuit

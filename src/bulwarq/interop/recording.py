@@ -18,11 +18,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from bulwarq.arguments.tensors import ArrayLike
 from bulwarq.circuits import Circuit
 from bulwarq.errors import UnsupportedError
 from bulwarq.models.listing import CONSTANTS, FIRST_STEP, INPUT, WEIGHTS
 from bulwarq.models.program_steps import CIRCUIT, LINEAR, is_pointwise, operator
-from bulwarq.tensors import ArrayLike
 
 PLACE_BITS = 32  # a tag is value << PLACE_BITS | place
 

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bulwarq.arguments.extras import needs_extra
 from bulwarq.backends import Backend
 from bulwarq.circuits import Circuit
 from bulwarq.convert.from_pennylane import read_operations
 from bulwarq.errors import InputError
-from bulwarq.extras import needs_extra
 
 with needs_extra("pennylane"):
     import pennylane as qml

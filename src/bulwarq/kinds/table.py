@@ -49,7 +49,7 @@ class Kind:
 
 
 def _settings(function: Callable[..., Any]) -> dict[str, Any]:
-    from bulwarq.settings import keywords_of
+    from bulwarq.arguments.settings import keywords_of
 
     return {name: hint for name, hint in keywords_of(function).items() if name not in _NOT_SETTINGS}
 

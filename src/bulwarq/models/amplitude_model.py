@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
+from bulwarq.arguments.settings import Seed, validated
 from bulwarq.data import Dataset, Schema
 from bulwarq.engine.memory import check_memory
 from bulwarq.errors import InputError
@@ -13,7 +14,6 @@ from bulwarq.models.layered import Layered, LayeredConfig, default_qubits
 from bulwarq.models.layers import Scaling, is_table
 from bulwarq.models.quantum import Layers, Qubits
 from bulwarq.models.recipe import Schedule
-from bulwarq.settings import Seed, validated
 
 
 class AmplitudeConfig(LayeredConfig):

@@ -10,17 +10,17 @@ import torch
 from pydantic_core import to_jsonable_python
 from torch import Tensor, nn
 
+from bulwarq.arguments.settings import Settings, checked
+from bulwarq.arguments.tensors import ArrayLike, as_tensor, check_finite
 from bulwarq.data import Dataset
 from bulwarq.data.dataset import check_training_rows
 from bulwarq.data.schema import Limit, Schema
 from bulwarq.errors import InputError
-from bulwarq.models.borrowing import backends_of
 from bulwarq.models.declaration import Declaration, Declaring
+from bulwarq.models.model_state import backends_of
 from bulwarq.models.outputs import LOGITS, Outputs
 from bulwarq.models.recipe import Recipe, Schedule, weights_digest
-from bulwarq.models.seeding import seeded
-from bulwarq.settings import Settings, checked
-from bulwarq.tensors import ArrayLike, as_tensor, check_finite
+from bulwarq.models.seeds import seeded
 
 
 class Classifier(nn.Module, Declaring):

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
+from bulwarq.arguments.settings import Seed, Settings
 from bulwarq.data import Dataset, Schema
 from bulwarq.errors import InputError
 from bulwarq.models.base import Classifier, builder
 from bulwarq.models.layers import Scaling
 from bulwarq.models.recipe import Schedule
-from bulwarq.settings import Seed, Settings
 
 Width = Annotated[int, Field(gt=0, le=2**16)]
 

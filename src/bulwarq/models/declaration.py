@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from bulwarq.backends import Backend
 from bulwarq.data import Dataset, Schema
-from bulwarq.models.borrowing import Model, backends_of, parts_of, switches
+from bulwarq.models.model_state import Model, backends_of, parts_of, switches
 from bulwarq.models.outputs import Outputs
-from bulwarq.models.probing import probe_outputs
+from bulwarq.models.probe import probe_outputs
 from bulwarq.models.recipe import Recipe, Schedule
 from bulwarq.results.theft import Protection
 

@@ -9,6 +9,7 @@ import torch
 from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor, nn
 
+from bulwarq.arguments.settings import Settings, checked, validated
 from bulwarq.backends import Backend, Simulator
 from bulwarq.circuits import Ansatz, Circuit, Slot, ansatz, op
 from bulwarq.data import Dataset, Schema
@@ -17,7 +18,6 @@ from bulwarq.models.calibration import Calibration
 from bulwarq.models.declaration import Declaration
 from bulwarq.models.projection import Projection, evenly_spaced, value_order
 from bulwarq.models.quantum import Layers, QuantumClassifier, Qubits
-from bulwarq.settings import Settings, checked, validated
 
 Rotation = Literal["rz", "rx", "ry"]
 Components = Annotated[int, Field(gt=0, le=4096)]

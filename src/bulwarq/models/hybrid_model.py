@@ -5,6 +5,7 @@ import math
 from pydantic import PositiveFloat
 from torch import nn
 
+from bulwarq.arguments.settings import Seed
 from bulwarq.circuits import Ansatz, z_on_each
 from bulwarq.data import Dataset, Schema
 from bulwarq.models.base import builder
@@ -12,7 +13,6 @@ from bulwarq.models.encoded import Components, Encoded, EncodedConfig, Rotation,
 from bulwarq.models.layers import Gain
 from bulwarq.models.quantum import Layers, Qubits
 from bulwarq.models.recipe import Schedule
-from bulwarq.settings import Seed
 
 _GAIN = 8.0
 

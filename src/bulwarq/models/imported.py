@@ -14,7 +14,7 @@ from bulwarq.errors import InputError, UnsupportedError
 from bulwarq.models.declaration import Declaration
 from bulwarq.models.listing import FIRST_STEP, INPUT, Listing
 from bulwarq.models.outputs import SIGNED_SCORE, Outputs
-from bulwarq.models.probing import probe_outputs
+from bulwarq.models.probe import probe_outputs
 from bulwarq.models.program import AFFINE, FIXED, Program
 from bulwarq.models.program_steps import CIRCUIT
 from bulwarq.models.quantum import QuantumClassifier

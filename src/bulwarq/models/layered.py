@@ -3,11 +3,11 @@
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import nn
 
+from bulwarq.arguments.settings import Settings
 from bulwarq.circuits import strongly_entangling, z_on_each
 from bulwarq.data import Schema
 from bulwarq.models.layers import Gain, Scaling
 from bulwarq.models.quantum import Layers, QuantumClassifier, Qubits
-from bulwarq.settings import Settings
 
 
 class LayeredConfig(Settings):
@@ -18,7 +18,7 @@ class LayeredConfig(Settings):
 
 
 class Layered(QuantumClassifier):
-    """Strongly entangling layers, then <Z> on a qubit a class, or a linear layer if they are too few."""
+    """Strongly entangling layers, then <Z> on a qubit per class, or a linear layer if they are too few."""
 
     def __init__(self, schema: Schema, config: LayeredConfig) -> None:
         circuit = strongly_entangling(config.n_qubits, config.n_layers)

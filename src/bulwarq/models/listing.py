@@ -11,11 +11,11 @@ from typing import Any, Literal, Self
 import torch
 from pydantic import NonNegativeInt, model_validator
 
+from bulwarq.arguments.settings import Settings
 from bulwarq.circuits import Circuit, Operation, Slot, check_observables
 from bulwarq.errors import UnsupportedError
 from bulwarq.models.program_steps import CIRCUIT, LINEAR, is_pointwise, is_storable, operator
 from bulwarq.models.quantum import Qubits
-from bulwarq.settings import Settings
 
 INPUT, WEIGHTS, CONSTANTS, FIRST_STEP = range(4)
 

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from pydantic import ValidationError
 from torch import Tensor
 
+from bulwarq.arguments.settings import Settings, problems
 from bulwarq.errors import InputError
-from bulwarq.settings import Settings, problems
 
 Meaning = Literal["logits", "probabilities", "score"]
 

@@ -5,8 +5,8 @@ from torch import nn
 
 from bulwarq.backends import Simulator
 from bulwarq.errors import InputError
-from bulwarq.models.borrowing import hosts_of, parts_of
 from bulwarq.models.declaration import declaration_of
+from bulwarq.models.model_state import hosts_of, parts_of
 
 _SIMULATED_QUBITS = 20
 

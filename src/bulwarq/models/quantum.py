@@ -10,6 +10,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from bulwarq.arguments.tensors import ArrayLike
 from bulwarq.backends import Backend, Simulator
 from bulwarq.backends.device import Device
 from bulwarq.circuits import Circuit
@@ -18,7 +19,6 @@ from bulwarq.errors import InputError
 from bulwarq.models.base import Classifier
 from bulwarq.models.calibration import device_mark, warn_uncalibrated
 from bulwarq.models.declaration import Declaration
-from bulwarq.tensors import ArrayLike
 
 Encoding = Literal["affine", "amplitude", "other"]
 

@@ -9,8 +9,8 @@ from pydantic import ConfigDict, PositiveFloat, PositiveInt
 from torch import nn
 from typing_extensions import TypeAliasType
 
-from bulwarq.settings import Settings
-from bulwarq.tensors import as_tensor
+from bulwarq.arguments.settings import Settings
+from bulwarq.arguments.tensors import as_tensor
 from bulwarq.threats import NORMS, Threat
 
 _FEW_ROWS, _MANY_ROWS = 400, 10_000

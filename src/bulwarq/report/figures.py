@@ -17,13 +17,13 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from bulwarq.errors import InputError
-from bulwarq.files import PathLike, write_atomically
+from bulwarq.output.files import PathLike, write_atomically
+from bulwarq.output.text import number, percent, shortened
 from bulwarq.report.words import ACCESS, NORMS
 from bulwarq.results.certification import Certification
 from bulwarq.results.evaluation import Evaluation, Transfer
 from bulwarq.results.theft import TheftAudit
 from bulwarq.results.training import History
-from bulwarq.text import number, percent, shortened
 
 INK, GREY, BLUE, RED, GOLD = "#1c2430", "#667080", "#1f5c99", "#c2451e", "#b7862b"  # as in report.css
 PALETTE = (RED, BLUE, GOLD, "#6b4c9a", "#2b8a78", GREY)

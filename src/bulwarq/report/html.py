@@ -7,8 +7,8 @@ from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined, Te
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from bulwarq import text
-from bulwarq.report import comparing, figures, pictures, words
+from bulwarq.output import text
+from bulwarq.report import comparisons, figures, pictures, words
 
 
 def render(template: str, **values: Any) -> str:
@@ -41,7 +41,7 @@ def _environment() -> Environment:
     environment.filters |= {
         function.__name__: function for function in (*formats, words.protection_name, svg)
     }
-    modules = comparing, figures, pictures, words
+    modules = comparisons, figures, pictures, words
     environment.globals |= {module.__name__.rpartition(".")[2]: module for module in modules}
     return environment
 

@@ -7,8 +7,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from bulwarq.output.text import visible
 from bulwarq.results.finding import Answer, Finding
-from bulwarq.text import visible
 
 _COLOURS = {"bad": "red", "mixed": "yellow", "good": "green", "unknown": "default"}
 

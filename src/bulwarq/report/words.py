@@ -7,10 +7,10 @@ from collections.abc import Callable
 from torch import Tensor
 
 from bulwarq.kinds import KINDS
+from bulwarq.output.text import counted, number, percent
 from bulwarq.results.audit import DataRecord, ModelRecord
 from bulwarq.results.base import ThreatRecord
 from bulwarq.results.certification import Certification
-from bulwarq.text import counted, number, percent
 
 NORMS = {"linf": "L∞", "l2": "L2"}
 ACCESS = {
@@ -79,26 +79,26 @@ def reaches(threat: ThreatRecord, data: DataRecord) -> list[float]:
 
 def threat_in_brief(threat: ThreatRecord, data: DataRecord) -> str:
     """Return a phrase such as 'changes of up to 10% of each pixel's range'."""
-    noun, shares = _noun(data), _shares(threat, data)
-    if not shares or not _alike(shares):
+    noun, fractions = _noun(data), _fractions(threat, data)
+    if not fractions or not _alike(fractions):
         return f"changes within {threat_name(threat)}"
-    size, n_fixed = _share(shares[0]), reaches(threat, data).count(0)
+    size, n_fixed = _in_percent(fractions[0]), reaches(threat, data).count(0)
     fixed = f", with {n_fixed:,} of the {len(data.spans):,} inputs fixed" if n_fixed else ""
     if threat.norm == "linf":
         return f"changes of up to {size} of each {noun}'s range{fixed}"
-    each = _share(shares[0] / math.sqrt(len(shares)))
+    each = _in_percent(fractions[0] / math.sqrt(len(fractions)))
     return f"changes of total length up to {size} of a {noun}'s range ({each} each if spread evenly){fixed}"
 
 
 def threat_in_full(threat: ThreatRecord, data: DataRecord) -> str:
     """State a threat in both forms: in the inputs' own units, and as a fraction of their range."""
     noun, every = _noun(data), reaches(threat, data)
-    moving, shares = [reach for reach in every if reach], _shares(threat, data)
+    moving, fractions = [reach for reach in every if reach], _fractions(threat, data)
     if not moving:
         return "The attacker may change nothing."
     what = f"each {noun} by up to" if threat.norm == "linf" else f"the {noun}s by a Euclidean length of up to"
     whose = "its" if threat.norm == "linf" else "their"
-    sizes = [f"{_extent(shares, _share)} of {whose} range"] if shares else []
+    sizes = [f"{_extent(fractions, _in_percent)} of {whose} range"] if fractions else []
     sizes += [f"{_extent(moving, number)} in {whose} own units"]
     text = f"The attacker may change {what} {', which is '.join(sizes)}."
     if isinstance(threat.lower, float) and isinstance(threat.upper, float):
@@ -115,7 +115,7 @@ def _noun(data: DataRecord) -> str:
     return "pixel" if len(data.input_shape) > 1 else "feature"
 
 
-def _shares(threat: ThreatRecord, data: DataRecord) -> list[float]:
+def _fractions(threat: ThreatRecord, data: DataRecord) -> list[float]:
     pairs = zip(reaches(threat, data), data.spans, strict=True)
     return [reach / span for reach, span in pairs if reach and span]
 
@@ -124,8 +124,8 @@ def _alike(values: list[float]) -> bool:
     return math.isclose(min(values), max(values), rel_tol=1e-4)
 
 
-def _share(share: float) -> str:
-    return f"{number(100 * share)}%"
+def _in_percent(fraction: float) -> str:
+    return f"{number(100 * fraction)}%"
 
 
 def _extent(values: list[float], form: Callable[[float], str]) -> str:

@@ -43,7 +43,7 @@ class _Radii(Result):
 
     def accuracy_at(self, eps: float) -> float:
         """Return the certified accuracy at `eps`: one point of the curve."""
-        return _share(self.certified_at(eps))
+        return _fraction(self.certified_at(eps))
 
     def interval_at(self, eps: float) -> Interval:
         """Return 95% limits for `accuracy_at(eps)` on further rows from the same source."""
@@ -51,7 +51,7 @@ class _Radii(Result):
 
     @property
     def clean_accuracy(self) -> float:
-        return _share(self.predictions == self.labels)
+        return _fraction(self.predictions == self.labels)
 
     @property
     def clean_interval(self) -> Interval:
@@ -94,7 +94,7 @@ class Certification(_Radii):
 
     @property
     def certified_accuracy(self) -> float:
-        return _share(self.certified)
+        return _fraction(self.certified)
 
     @property
     def certified_interval(self) -> Interval:
@@ -102,7 +102,7 @@ class Certification(_Radii):
 
     @property
     def unbroken_accuracy(self) -> float:
-        return _share(~self.broken)
+        return _fraction(~self.broken)
 
     @property
     def proved_by(self) -> dict[Method, int]:
@@ -110,8 +110,8 @@ class Certification(_Radii):
         return Counter(m for m, end in zip(self.methods, self.outcomes, strict=True) if end == "proved")
 
     def accuracy_with_shots(self, shots: float) -> float:
-        """Return the share of rows that stay right within reach, with `confidence`, on so many shots."""
-        return _share(self.robust_shots_needed.isfinite() & (self.robust_shots_needed <= shots))
+        """Return the fraction of rows that stay right within reach, with `confidence`, on so many shots."""
+        return _fraction(self.robust_shots_needed.isfinite() & (self.robust_shots_needed <= shots))
 
     def _ended(self, outcome: Outcome) -> Tensor:
         return torch.tensor([end == outcome for end in self.outcomes], dtype=torch.bool)
@@ -156,7 +156,7 @@ class SmoothedCertification(_Radii):
     __str__ = __repr__
 
 
-def _share(mask: Tensor) -> float:
+def _fraction(mask: Tensor) -> float:
     return int(mask.sum()) / len(mask)
 
 

@@ -2,9 +2,9 @@
 
 from pydantic import Field
 
+from bulwarq.output.text import counted, percent
 from bulwarq.results.base import Inputs, Interval, Record, Result, ThreatRecord, Values
 from bulwarq.results.finding import Finding
-from bulwarq.text import counted, percent
 
 
 class ClassResult(Record):
@@ -54,7 +54,7 @@ class Evaluation(Result):
     curve: tuple[CurvePoint, ...]  # from 0 to twice eps, and never rising
     stages: tuple[Stage, ...]
 
-    # One entry a sample.
+    # One entry per sample.
     labels: Values
     predictions: Values
     adversarial: Inputs  # the worst input found, shaped like x

@@ -5,9 +5,9 @@ from typing import Any, Literal
 from pydantic import model_validator
 
 from bulwarq.errors import InputError
+from bulwarq.output.text import counted, percent
 from bulwarq.results.base import Interval, Record, Result
 from bulwarq.results.finding import Finding
-from bulwarq.text import counted, percent
 
 Access = Literal["circuit", "circuit and head", "all circuits", "all circuits and heads"]
 Protection = Literal["none", "stiq", "sealed"]

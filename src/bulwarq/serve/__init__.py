@@ -1,6 +1,6 @@
 """The inference gateway: queries come in, each share's backend runs, and only the combined answer leaves."""
 
-from bulwarq.extras import needs_extra
+from bulwarq.arguments.extras import needs_extra
 
 with needs_extra("serve"):
     from bulwarq.serve.gateway import create_app

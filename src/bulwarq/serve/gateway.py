@@ -10,10 +10,10 @@ from starlette.exceptions import HTTPException
 from bulwarq.errors import InputError
 from bulwarq.models.base import Classifier
 from bulwarq.models.declaration import declaration_of
-from bulwarq.serve.answering import probabilities
-from bulwarq.serve.batching import Batcher
+from bulwarq.serve.batches import Batcher
 from bulwarq.serve.guards import Allowance, Limits, check_access, check_token, read_json_body
 from bulwarq.serve.messages import Description, Query, Refusal, Reply, RowReader, parse_query, reply_to
+from bulwarq.serve.predictions import probabilities
 from bulwarq.version import __version__
 
 _WAITING_QUERIES = 8  # of the largest size

@@ -12,13 +12,13 @@ from pydantic import PositiveFloat, PositiveInt
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
+from bulwarq.arguments.settings import check_fields
 from bulwarq.errors import InputError
-from bulwarq.settings import check_fields
 
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """What one query may hold, the rows a second that all may ask for, and how long its parts may take."""
+    """What one query may hold, the rows per second that all may ask for, and how long its parts may take."""
 
     max_body_bytes: PositiveInt = 2**20
     max_rows: PositiveInt = 1024
@@ -83,7 +83,7 @@ async def read_json_body(request: Request, limits: Limits) -> bytearray:
 
 
 class Allowance:
-    """A bucket that fills with `rate` rows a second and holds one second's worth. A query may overdraw it."""
+    """A bucket that fills with `rate` rows per second and holds that many. A query may overdraw it."""
 
     def __init__(self, rate: float) -> None:
         self._rate, self._level, self._filled_at = rate, max(rate, 1.0), time.monotonic()
@@ -95,7 +95,7 @@ class Allowance:
         self._filled_at = now
         if self._level < 1:
             wait = str(int((1 - self._level) / self._rate) + 1)
-            message = f"The limit is {self._rate:g} rows a second. Try again in {wait} s."
+            message = f"The limit is {self._rate:g} rows per second. Try again in {wait} s."
             raise HTTPException(429, message, {"Retry-After": wait})
         self.charge(1)
 

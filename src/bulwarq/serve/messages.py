@@ -5,10 +5,10 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BaseModel, Field, StrictBool, ValidationError
 
+from bulwarq.arguments.settings import Settings, problems
 from bulwarq.data import Schema
 from bulwarq.errors import InputError
-from bulwarq.serve.batching import Rows
-from bulwarq.settings import Settings, problems
+from bulwarq.serve.batches import Rows
 
 _MAX_REASON = 500  # characters; a bad body could otherwise draw a far larger reply
 

@@ -10,6 +10,8 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
+from bulwarq.arguments.settings import Settings
+from bulwarq.arguments.tensors import ArrayLike
 from bulwarq.backends import Backend, Simulator
 from bulwarq.data import Dataset, Schema
 from bulwarq.errors import InputError
@@ -18,9 +20,7 @@ from bulwarq.models.declaration import Declaration
 from bulwarq.models.encoded import CALIBRATION_ROWS, Encoded, EncodedConfig, calibration_rows
 from bulwarq.models.projection import Projection
 from bulwarq.models.quantum import check_backend
-from bulwarq.settings import Settings
 from bulwarq.split.concurrency import measure_together
-from bulwarq.tensors import ArrayLike
 
 MAX_SHARES = 16
 

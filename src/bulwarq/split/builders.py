@@ -5,13 +5,13 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
+from bulwarq.arguments.settings import Seed
 from bulwarq.circuits import Ansatz
 from bulwarq.data import Dataset
 from bulwarq.errors import InputError
 from bulwarq.models.base import builder
 from bulwarq.models.encoded import Components, EncodedConfig, Rotation, layout_for
 from bulwarq.models.quantum import Layers, Qubits
-from bulwarq.settings import Seed
 from bulwarq.split.base import MAX_SHARES
 from bulwarq.split.kernel_head import MAX_CENTRES
 from bulwarq.split.sealed import Head, Sealed, SealedConfig, is_stratified

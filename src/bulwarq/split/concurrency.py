@@ -64,7 +64,7 @@ class _Together(torch.autograd.Function):
 
 @all_or_nothing()  # or repeating a failed call would buy the other shares' jobs again
 def _in_threads(jobs: Sequence[Callable[[], Any]], queues: Sequence[int]) -> list[Any]:
-    """Run a thread a queue. Jobs for one backend keep their order, and so their seeds and their journal."""
+    """Run a thread per queue. Jobs for one backend keep their order, and so their seeds and their journal."""
     results: list[Any] = [None] * len(jobs)
     errors: list[BaseException] = []
     by_queue = defaultdict(list)

@@ -13,6 +13,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from bulwarq.arguments.tensors import ArrayLike, as_labels
 from bulwarq.backends import Backend
 from bulwarq.circuits.paulis import z_strings
 from bulwarq.data import Dataset, Schema
@@ -25,7 +26,6 @@ from bulwarq.models.recipe import Schedule
 from bulwarq.split.base import SplitConfig, SplitModel, measure_and_calibrate
 from bulwarq.split.concurrency import measure_together
 from bulwarq.split.kernel_head import MAX_CENTRES, KernelHead, LinearHead
-from bulwarq.tensors import ArrayLike, as_labels
 from bulwarq.training.balance import row_weights
 
 Head = Literal["kernel", "linear"]

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
+from bulwarq.arguments.tensors import ArrayLike, as_labels
 from bulwarq.backends import Backend
 from bulwarq.data import Schema
 from bulwarq.errors import InputError, option
@@ -18,7 +19,6 @@ from bulwarq.models.declaration import Declaration
 from bulwarq.models.hybrid_model import Hybrid
 from bulwarq.models.recipe import Schedule
 from bulwarq.split.base import SplitConfig, SplitModel
-from bulwarq.tensors import ArrayLike, as_labels
 
 Aggregator = Literal["mean", "sum", "max", "product"]
 Aggregated = Literal["logits", "probabilities"]

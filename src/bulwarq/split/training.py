@@ -8,12 +8,12 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import nn
 
 from bulwarq.arguments import given
+from bulwarq.arguments.settings import checked, keywords_of
 from bulwarq.backends import Backend
 from bulwarq.data import Dataset
 from bulwarq.errors import InputError, option
 from bulwarq.models.placement import device_named
 from bulwarq.results.training import History
-from bulwarq.settings import checked, keywords_of
 from bulwarq.split.base import SplitModel
 from bulwarq.split.budget import check_budgets
 from bulwarq.split.builders import build_sealed, build_stiq

@@ -9,12 +9,12 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from bulwarq.arguments import as_path
+from bulwarq.arguments.settings import problems
 from bulwarq.errors import BulwarqError, FileError, UnsupportedError
-from bulwarq.files import MODEL_FILE, PathLike, write_atomically
 from bulwarq.kinds import KINDS
 from bulwarq.models.base import Classifier
-from bulwarq.settings import problems
-from bulwarq.storage.rebuilding import Description, Header, rebuild
+from bulwarq.output.files import MODEL_FILE, PathLike, write_atomically
+from bulwarq.storage.description import Description, Header, rebuild
 from bulwarq.version import __version__
 
 FORMAT = 2

@@ -1,5 +1,5 @@
 """Whole grids of experiments from one file, on local processes or a Dask cluster."""
 
-from bulwarq.study.running import run_study
+from bulwarq.study.runner import run_study
 
 __all__ = ["run_study"]

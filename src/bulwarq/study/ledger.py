@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from bulwarq.files import ANY_FILE, write_atomically
+from bulwarq.output.files import ANY_FILE, write_atomically
 from bulwarq.storage.model_file import is_intact
 from bulwarq.study.grid import Step
 from bulwarq.study.measures import Outcome

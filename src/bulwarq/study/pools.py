@@ -13,9 +13,9 @@ from typing import Any
 import psutil
 from joblib.externals import loky
 
+from bulwarq.arguments.extras import needs_extra
 from bulwarq.data import Dataset
 from bulwarq.errors import BackendError
-from bulwarq.extras import needs_extra
 from bulwarq.study.steps import Order, Reply, perform
 
 Members = Sequence[tuple[bytes, int | None]]
@@ -27,7 +27,7 @@ _received: dict[str, bytes] = {}  # in a local worker
 
 @contextmanager
 def local_pool(datasets: dict[str, Dataset], n_workers: int | None) -> Iterator[Pool]:
-    """Run steps on a process a core. Each is a pool of its own, so one that dies fails one step alone."""
+    """Run steps on a process per core. Each is a pool of its own, so one that dies fails one step alone."""
     own, processes = threading.local(), []
     # Pickled here, or torch would use shared memory, which containers keep small.
     pickled = {name: pickle.dumps(data) for name, data in datasets.items()}

@@ -21,13 +21,13 @@ from pydantic import (
     model_validator,
 )
 
+from bulwarq.arguments.settings import Settings, problems
 from bulwarq.data.names import Key
 from bulwarq.defenses.catalogue import DEFENSES, defense_named
 from bulwarq.errors import FileError, InputError, LimitError
 from bulwarq.kinds import KINDS, trainable_kinds
 from bulwarq.models.recipe import Schedule
 from bulwarq.results.study import Cell
-from bulwarq.settings import Settings, problems
 from bulwarq.study.measures import UNDER_A_THREAT, measure_names
 from bulwarq.threats import Linf
 

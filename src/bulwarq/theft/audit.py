@@ -11,6 +11,7 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
+from bulwarq.arguments.settings import Seed, checked
 from bulwarq.backends import Simulator
 from bulwarq.data import Dataset
 from bulwarq.data.dataset import check_dataset, check_training_rows
@@ -18,26 +19,25 @@ from bulwarq.data.schema import check_alike
 from bulwarq.data.scored_rows import without_repeats
 from bulwarq.errors import InputError, UnsupportedError
 from bulwarq.models.base import Classifier
-from bulwarq.models.borrowing import evaluating, shots_from_torch
 from bulwarq.models.declaration import class_logits, declaration_of
-from bulwarq.models.seeding import seeded
-from bulwarq.progress import tracked
+from bulwarq.models.model_state import evaluating, shots_from_torch
+from bulwarq.models.seeds import seeded
+from bulwarq.output.progress import tracked
 from bulwarq.results.finding import TRAINING_ROWS_SCORED
 from bulwarq.results.theft import Access, Advantage, CloningCurve, ShareAccuracy, TheftAudit, TheftCurve
-from bulwarq.settings import Seed, checked
 from bulwarq.theft.advantage import best_held_out, paired_interval
 from bulwarq.theft.baseline import baseline_accuracy, encoded_inputs
-from bulwarq.theft.cloning import cloning_curves
+from bulwarq.theft.clones import cloning_curves
 from bulwarq.theft.draws import Draws
 from bulwarq.theft.findings import findings
 from bulwarq.theft.learners import Guesses
-from bulwarq.theft.loot import Loot
-from bulwarq.theft.thieves import learners, lottery, readings, thieves
+from bulwarq.theft.stolen_circuit import StolenCircuit
+from bulwarq.theft.thieves import learners, random_controls, readings, thieves
 
 # By role and access, whether each method was right: [budgets, draws, test rows].
 Trials = dict[tuple[str, Access | None], dict[str, Tensor]]
 
-_LOTTERY_TICKETS = 32
+_RANDOM_CONTROLS = 32
 # Each access, in the order reported, with the lesser ones whose methods it can use too.
 _INCLUDES: dict[Access, tuple[Access, ...]] = {
     "all circuits": ("circuit",),
@@ -86,7 +86,7 @@ def audit_theft(
         rows = Draws.of(data, labels, draws)
         if not rows.budgets:
             raise InputError(f"labels is {labels}, but no class has that many training rows. Ask for fewer.")
-        real = [Loot.of(share, rows.x) for share in declared.circuits]
+        real = [StolenCircuit.of(share, rows.x) for share in declared.circuits]
         trials = _try_everything(local, real, rows, progress=progress)
         logits = class_logits(local, rows.x)
         result = TheftAudit(
@@ -142,7 +142,7 @@ def _by_feature(rows: Tensor) -> Tensor:
     return rows / spread.where(spread > 0, 1)
 
 
-def _try_everything(model: Classifier, real: list[Loot], rows: Draws, *, progress: bool) -> Trials:
+def _try_everything(model: Classifier, real: list[StolenCircuit], rows: Draws, *, progress: bool) -> Trials:
     """Run every learner on the inputs, and every thief on real, placebo and the control's own circuits."""
     encoded, declared = encoded_inputs(model, rows.x), model.declaration()
     trials: Trials = defaultdict(dict)
@@ -155,7 +155,9 @@ def _try_everything(model: Classifier, real: list[Loot], rows: Draws, *, progres
     # These come before anything that the model affects, so models with one front get the same control.
     record(("inputs", None), learners(encoded, rows, "the inputs"))
     record(("inputs", None), learners(_by_feature(encoded), rows, "the standardised inputs"))
-    placebo, decoy = ([Loot.untrained(share, rows.x) for share in declared.circuits] for _ in range(2))
+    placebo, decoy = (
+        [StolenCircuit.untrained(share, rows.x) for share in declared.circuits] for _ in range(2)
+    )
     word = "share" if len(real) > 1 else "circuit"
     sets = ("real", real, word), ("placebo", placebo, word), ("decoy", decoy, f"random {word}")
     jobs = [
@@ -163,8 +165,10 @@ def _try_everything(model: Classifier, real: list[Loot], rows: Draws, *, progres
         for role, circuits, owner in sets
         for access, guesses in thieves(circuits, declared.combine, encoded, rows, owner)
     ]
-    tickets = (Loot.untrained(share, rows.x) for share in islice(cycle(declared.circuits), _LOTTERY_TICKETS))
-    jobs.append((("decoy", None), lottery(tickets, encoded, rows)))
+    controls = (
+        StolenCircuit.untrained(share, rows.x) for share in islice(cycle(declared.circuits), _RANDOM_CONTROLS)
+    )
+    jobs.append((("decoy", None), random_controls(controls, encoded, rows)))
     for job in tracked(jobs, "Trying to steal", show=progress):
         record(*job)
     return dict(trials)
@@ -197,11 +201,11 @@ def _curve(access: Access, trials: Trials, rows: Draws) -> TheftCurve:
     return TheftCurve(access=access, points=tuple(points))
 
 
-def _share_accuracies(circuits: Sequence[Loot], rows: Draws) -> tuple[ShareAccuracy, ...]:
+def _share_accuracies(circuits: Sequence[StolenCircuit], rows: Draws) -> tuple[ShareAccuracy, ...]:
     records = []
-    for number, loot in enumerate(circuits, 1):
-        if loot.head is not None:
-            ways = dict(readings(loot.head(loot.outputs), rows))
+    for number, stolen in enumerate(circuits, 1):
+        if stolen.head is not None:
+            ways = dict(readings(stolen.head(stolen.outputs), rows))
             _, centred = best_held_out({way: ways[way] == rows.y_test for way in ways if "centred" in way})
             records.append(
                 ShareAccuracy(

@@ -26,7 +26,7 @@ class Draws:
     y: Tensor
     n_pool: int
     n_classes: int
-    budgets: tuple[int, ...]  # labels a class; a rarer class gives all that it has
+    budgets: tuple[int, ...]  # labels per class; a rarer class gives all that it has
     labelled: tuple[Tensor, ...]  # for each budget, row numbers [draws, labelled rows]
 
     @classmethod

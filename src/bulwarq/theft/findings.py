@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from bulwarq.output.text import counted, percent, points
 from bulwarq.results.finding import Finding
 from bulwarq.results.theft import Advantage, TheftAudit
-from bulwarq.text import counted, percent, points
 
 _LEAK = 0.25  # the part of the way from chance to the model's accuracy that counts as a leak
 _SMALL = 0.02

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bulwarq.theft.draws import Draws
 from bulwarq.theft.learners import probe_weights
-from bulwarq.theft.loot import Loot
+from bulwarq.theft.stolen_circuit import StolenCircuit
 from bulwarq.training import Adam
 
 _STEPS = 20
@@ -19,7 +19,7 @@ _ANGLES_AT_ONCE = 2**22
 
 
 def fine_tune(
-    circuits: Sequence[Loot], draws: Draws, head: Callable[[Tensor], Tensor] | None = None
+    circuits: Sequence[StolenCircuit], draws: Draws, head: Callable[[Tensor], Tensor] | None = None
 ) -> Tensor:
     """Return classes [runs, test rows] after tuning every angle and a last linear layer.
 
@@ -32,19 +32,19 @@ def fine_tune(
             return joined
         return head(joined.flatten(0, -2)).reshape(*joined.shape[:-1], -1)
 
-    before = read([loot.outputs for loot in circuits])
+    before = read([stolen.outputs for stolen in circuits])
     mean, n_runs = before.mean(0), len(draws.known)
     gain = before.var(0, correction=0).sum().clamp_min(1e-12).rsqrt()
     weights, biases = (_SHARPNESS * part for part in probe_weights((before - mean) * gain, draws, 0.3))
-    shifts = [torch.zeros(n_runs, loot.circuit.n_slots) for loot in circuits]
+    shifts = [torch.zeros(n_runs, stolen.circuit.n_slots) for stolen in circuits]
 
     def logits(rows: Tensor, runs: Tensor | slice) -> Tensor:
-        values = read([loot.shifted(rows, own[runs]) for loot, own in zip(circuits, shifts, strict=True)])
+        values = read([stolen.shifted(rows, own[runs]) for stolen, own in zip(circuits, shifts, strict=True)])
         return torch.baddbmm(biases[runs], (values - mean) * gain, weights[runs])
 
     tuned = [tensor.requires_grad_() for tensor in (*shifts, weights, biases)]
     # A step moves every angle at once, so a longer circuit takes shorter ones.
-    rates = [_ANGLE_RATE / max(loot.circuit.n_slots, 1) ** 0.5 for loot in circuits] + 2 * [_LAYER_RATE]
+    rates = [_ANGLE_RATE / max(stolen.circuit.n_slots, 1) ** 0.5 for stolen in circuits] + 2 * [_LAYER_RATE]
     optimisers = [Adam([tensor], rate) for tensor, rate in zip(tuned, rates, strict=True)]
     picks = [
         rows.gather(1, torch.randint(rows.shape[1], (len(rows), _STEPS * _BATCH))) for rows in draws.labelled
@@ -58,6 +58,8 @@ def fine_tune(
                 optimiser.param_groups[0]["lr"] = rate * (1 - step / _STEPS)
                 optimiser.step()
     test = torch.arange(draws.n_pool, len(draws.y))
-    at_once = max(1, _ANGLES_AT_ONCE // (len(test) * max(1, *(loot.circuit.n_slots for loot in circuits))))
+    at_once = max(
+        1, _ANGLES_AT_ONCE // (len(test) * max(1, *(stolen.circuit.n_slots for stolen in circuits)))
+    )
     groups = torch.arange(n_runs).split(at_once)
     return torch.cat([logits(test.expand(len(runs), -1), runs).argmax(2) for runs in groups])

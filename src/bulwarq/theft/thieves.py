@@ -9,8 +9,8 @@ from bulwarq.results.theft import Access
 from bulwarq.theft.draws import Draws
 from bulwarq.theft.finetuning import fine_tune
 from bulwarq.theft.learners import Guesses, probes, spreading, standardised
-from bulwarq.theft.loot import Loot
 from bulwarq.theft.mixtures import clusters, mixtures
+from bulwarq.theft.stolen_circuit import StolenCircuit
 
 Combine = Callable[[Sequence[Tensor]], Tensor]
 
@@ -31,44 +31,44 @@ def learners(view: Tensor, draws: Draws, subject: str) -> Guesses:
         yield from _on(subject, learner(view, draws))
 
 
-def lottery(circuits: Iterable[Loot], inputs: Tensor, draws: Draws) -> Guesses:
+def random_controls(circuits: Iterable[StolenCircuit], inputs: Tensor, draws: Draws) -> Guesses:
     """Cluster and spread labels through many random circuits, as anyone can.
 
     Now and then a circuit tips the clustering into the true classes, or its encoding weighs the features
-    well, by luck. A control with few such tickets would lose to a lucky placebo, and luck would
+    well, by luck. A control with few such circuits would lose to a lucky placebo, and luck would
     pass for theft.
     """
-    for number, loot in enumerate(circuits, 1):
-        view = standardised(_side_by_side(inputs, loot.outputs))
+    for number, stolen in enumerate(circuits, 1):
+        view = standardised(_side_by_side(inputs, stolen.outputs))
         yield from _on(f"the inputs with the outputs of random circuit {number}", clusters(view, draws))
-        if loot.learned_encoding:
-            view = standardised(loot.angles)
+        if stolen.learned_encoding:
+            view = standardised(stolen.angles)
             yield from _on(f"the angles of random circuit {number}", spreading(view, draws))
 
 
 def thieves(
-    circuits: Sequence[Loot], combine: Combine | None, inputs: Tensor, draws: Draws, owner: str
+    circuits: Sequence[StolenCircuit], combine: Combine | None, inputs: Tensor, draws: Draws, owner: str
 ) -> Iterator[tuple[Access, Guesses]]:
     """Yield the methods that each kind of access adds. `owner` is the word for a share in their names."""
-    for number, loot in enumerate(circuits, 1):
+    for number, stolen in enumerate(circuits, 1):
         name = f"{owner} {number}" if len(circuits) > 1 else f"the {owner}"
-        yield "circuit", _without_head([loot], inputs, draws, name)
-        if loot.head is not None:
-            yield "circuit and head", _with_head(loot, loot.head(loot.outputs), draws, name)
+        yield "circuit", _without_head([stolen], inputs, draws, name)
+        if stolen.head is not None:
+            yield "circuit and head", _with_head(stolen, stolen.head(stolen.outputs), draws, name)
     if len(circuits) > 1:
         yield "all circuits", _without_head(circuits, inputs, draws, f"all {owner}s")
     if combine is not None:
-        logits = combine([loot.outputs for loot in circuits])
+        logits = combine([stolen.outputs for stolen in circuits])
         yield "all circuits and heads", _read(f"all {owner}s with their heads", logits, draws)
 
 
-def _without_head(circuits: Sequence[Loot], inputs: Tensor, draws: Draws, name: str) -> Guesses:
-    outputs = torch.cat([loot.outputs for loot in circuits], 1)
-    if outputs.shape[1] >= draws.n_classes:  # many models read a qubit a class, so their head is no secret
+def _without_head(circuits: Sequence[StolenCircuit], inputs: Tensor, draws: Draws, name: str) -> Guesses:
+    outputs = torch.cat([stolen.outputs for stolen in circuits], 1)
+    if outputs.shape[1] >= draws.n_classes:  # many models read a qubit per class, so their head is no secret
         yield from _read(f"the first outputs of {name}", outputs[:, : draws.n_classes], draws)
     yield from learners(outputs, draws, f"the outputs of {name}")
     yield from learners(_side_by_side(inputs, outputs), draws, f"the inputs with the outputs of {name}")
-    shots = torch.cat([loot.shots for loot in circuits], 1)
+    shots = torch.cat([stolen.shots for stolen in circuits], 1)
     if shots.shape != outputs.shape:
         yield from _on(f"the shots of {name}", probes(standardised(shots), draws))
     if circuits[0].learned_encoding:
@@ -76,10 +76,10 @@ def _without_head(circuits: Sequence[Loot], inputs: Tensor, draws: Draws, name: 
     yield f"fine-tuning {name}", fine_tune(circuits, draws)
 
 
-def _with_head(loot: Loot, logits: Tensor, draws: Draws, name: str) -> Guesses:
+def _with_head(stolen: StolenCircuit, logits: Tensor, draws: Draws, name: str) -> Guesses:
     yield from _read(f"{name} with its head", logits, draws)
     yield from learners(logits - logits.mean(1, keepdim=True), draws, f"the logits of {name}")
-    yield f"fine-tuning {name} with its head", fine_tune([loot], draws, loot.head)
+    yield f"fine-tuning {name} with its head", fine_tune([stolen], draws, stolen.head)
 
 
 def _side_by_side(*views: Tensor) -> Tensor:

@@ -7,12 +7,12 @@ from torch import Tensor, nn
 
 from bulwarq.data import Dataset
 from bulwarq.errors import TrainingError, option
-from bulwarq.models.borrowing import evaluating, shots_from_torch
 from bulwarq.models.declaration import class_logits
+from bulwarq.models.model_state import evaluating, shots_from_torch
 from bulwarq.models.placement import local_view
 from bulwarq.models.projection import evenly_spaced
-from bulwarq.models.seeding import seeded
-from bulwarq.text import percent, shortened
+from bulwarq.models.seeds import seeded
+from bulwarq.output.text import percent, shortened
 
 _JUDGED_ROWS, _FEWEST_PER_CLASS, _ROWS_PER_CALL = 1000, 10, 64
 _NEARLY_ALL = 0.95

@@ -9,19 +9,19 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from bulwarq.arguments import given
+from bulwarq.arguments.settings import checked
 from bulwarq.data import Dataset
 from bulwarq.data.dataset import check_training_rows
 from bulwarq.data.schema import check_alike
 from bulwarq.errors import InputError, TrainingError
-from bulwarq.models.borrowing import check_module, evaluating
 from bulwarq.models.declaration import Declaration, declaration_of
+from bulwarq.models.model_state import check_module, evaluating
 from bulwarq.models.placement import local_view
-from bulwarq.models.probing import blaming_the_input, checked_output
-from bulwarq.models.seeding import seeded
-from bulwarq.progress import tracked
+from bulwarq.models.probe import blaming_the_input, checked_output
+from bulwarq.models.seeds import seeded
+from bulwarq.output.progress import tracked
+from bulwarq.output.text import counted
 from bulwarq.results.training import History
-from bulwarq.settings import checked
-from bulwarq.text import counted
 from bulwarq.training.balance import draw_epoch, row_weights
 from bulwarq.training.collapse import find_collapse
 from bulwarq.training.objective import Objective, check_defense

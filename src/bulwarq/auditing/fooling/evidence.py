@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from statistics import fmean
 
+from bulwarq.output.text import counted, percent, shortened
 from bulwarq.results.audit import DataRecord, Robustness
 from bulwarq.results.evaluation import Evaluation
 from bulwarq.results.finding import TRAINING_ROWS_SCORED, Finding
-from bulwarq.text import counted, percent, shortened
 
 FEWEST_ROWS = 20  # a perfect score on fewer leaves its 95% interval more than 17 points wide
 LEAST_INFLUENCE = 0.2

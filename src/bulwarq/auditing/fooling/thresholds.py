@@ -6,13 +6,13 @@ from typing import Annotated, Self
 
 from pydantic import Field
 
+from bulwarq.arguments.settings import Settings, validated
 from bulwarq.auditing.fooling.evidence import effective_rows, has_learnt_nothing, missing_evidence
 from bulwarq.errors import InputError
+from bulwarq.output.text import shortened
 from bulwarq.results.accuracy import class_accuracies
 from bulwarq.results.audit import DataRecord, Robustness
 from bulwarq.results.base import binomial_interval
-from bulwarq.settings import Settings, validated
-from bulwarq.text import shortened
 
 Fraction = Annotated[float, Field(ge=0, le=1)] | None
 

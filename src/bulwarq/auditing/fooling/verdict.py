@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from bulwarq.auditing.fooling import steps
 from bulwarq.auditing.fooling.evidence import has_learnt_nothing, missing_evidence
+from bulwarq.output.text import counted, percent, shortened, span
 from bulwarq.report.words import enough_for_most, threat_in_brief, threat_in_full
 from bulwarq.results.audit import AuditRecord, Robustness
 from bulwarq.results.base import binomial_interval
 from bulwarq.results.evaluation import Evaluation
 from bulwarq.results.finding import Answer, Finding, advice
-from bulwarq.text import counted, percent, shortened, span
 
 QUESTION = "Can it be fooled?"
 _RARELY, _OFTEN = 0.05, 0.25  # fractions of the rows that a model gets right

@@ -3,10 +3,10 @@
 from functools import partial
 
 from bulwarq.auditing.commands import command, new_model
+from bulwarq.output.text import counted, percent, points
 from bulwarq.results.audit import AuditRecord, Theft
 from bulwarq.results.finding import Answer, Finding, advice
 from bulwarq.results.theft import TheftAudit
-from bulwarq.text import counted, percent, points
 
 QUESTION = "Can it be stolen?"
 _PROTECTED = {"none": "if unprotected", "stiq": "under STIQ", "sealed": "if sealed"}

@@ -19,7 +19,7 @@ from bulwarq.data.readers.access import is_hidden, open_zip, reading
 from bulwarq.data.readers.parts import part_of
 from bulwarq.data.samples import Samples
 from bulwarq.errors import InputError, LimitError, option
-from bulwarq.text import counted
+from bulwarq.output.text import counted
 
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")

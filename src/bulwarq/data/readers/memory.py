@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from bulwarq.arguments.tensors import as_tensor
 from bulwarq.data.limits import check_shape
 from bulwarq.data.names import check_same_columns
 from bulwarq.data.readers.parts import from_named_arrays, role_of
 from bulwarq.data.samples import Samples
 from bulwarq.errors import InputError
-from bulwarq.tensors import as_tensor
 
 _TUPLES = {2: ("x", "y"), 4: ("x_train", "y_train", "x_test", "y_test")}
 

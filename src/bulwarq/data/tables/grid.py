@@ -14,7 +14,7 @@ from bulwarq.data.tables.header import find_start
 from bulwarq.data.tables.notation import decimal_mark
 from bulwarq.data.tables.table import Chunk, Table, column_names
 from bulwarq.errors import InputError
-from bulwarq.text import counted
+from bulwarq.output.text import counted
 
 Row = tuple[int, list[str]]  # its line, and its cells
 

@@ -11,7 +11,7 @@ from bulwarq.data.names import folded, listed, quoted
 from bulwarq.data.tables.cells import Cells
 from bulwarq.data.tables.table import Chunk, Table
 from bulwarq.errors import InputError, LimitError, option
-from bulwarq.text import counted
+from bulwarq.output.text import counted
 
 _NAMES = re.compile(r"(class )?labels?|class(es)?|target")
 _MOST_PLAIN_CLASSES = 30

@@ -15,7 +15,7 @@ from bulwarq.data.tables.cells import Cells
 from bulwarq.data.tables.label_column import find_label, read_labels
 from bulwarq.data.tables.table import Chunk, Table, free_text, unnamed
 from bulwarq.errors import InputError, option
-from bulwarq.text import counted
+from bulwarq.output.text import counted
 
 
 def labelled(table: Table, schema: Schema, options: ReadOptions) -> Samples:

@@ -15,7 +15,7 @@ from bulwarq.data.limits import check_shape
 from bulwarq.data.names import Key, Keys, places, quoted, tidy
 from bulwarq.data.samples import Mask
 from bulwarq.errors import InputError
-from bulwarq.text import counted
+from bulwarq.output.text import counted
 
 _CHUNK_ROWS, _CHUNK_CELLS = 2**13, 2**19
 _SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|average|mean):?")

@@ -14,7 +14,7 @@ from bulwarq.kinds import KINDS
 from bulwarq.models.base import Classifier
 from bulwarq.models.outputs import Outputs
 from bulwarq.models.recipe import Recipe
-from bulwarq.models.seeding import seeded
+from bulwarq.models.seeds import seeded
 
 _FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn}
 _PRECISIONS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from bulwarq.data.hashing import HashedRows, Words
+from bulwarq.data.hashes import HashedRows, Words
 from bulwarq.data.samples import Mask
 from bulwarq.data.schema import Split
 from bulwarq.errors import InputError

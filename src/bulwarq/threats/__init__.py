@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bulwarq.balls import Ball, L2Ball, LinfBall
+from bulwarq.arguments.tensors import ArrayLike, as_tensor
 from bulwarq.errors import InputError
-from bulwarq.tensors import ArrayLike, as_tensor
+from bulwarq.threats.balls import Ball, L2Ball, LinfBall
 
 
 @dataclass(frozen=True, eq=False)
 class Threat:
     """Inputs within `eps` of the original, in the inputs' own units.
 
-    `bounds` are hard limits (lower, upper), each a number or one a feature. Left out, they are the
+    `bounds` are hard limits (lower, upper), each a number or one per feature. Left out, they are the
     model's own; None means none. `scale` stretches the ball for each feature, and 0 freezes one.
 
     The methods take flat rows, [B, features]. With `bounds` left out, call `for_model` first.
@@ -50,7 +50,7 @@ class Threat:
         return replace(self, eps=eps)
 
     def for_model(self, model: object, x: Tensor) -> Self:
-        """Return this threat with bounds and scale as one value a feature, like a flattened row of `x`.
+        """Return this threat with bounds and scale as one value per feature, like a flattened row of `x`.
 
         The model supplies omitted bounds and the features that no attacker can reach. Rows of `x`
         outside the bounds are refused, since clipping them would change the figures reported.

@@ -12,8 +12,8 @@ from bulwarq.data import Dataset, load_data
 from bulwarq.data.scored_rows import without_repeats
 from bulwarq.models.base import Classifier
 from bulwarq.models.score import score
+from bulwarq.output.text import counted, percent, shortened
 from bulwarq.storage import save
-from bulwarq.text import counted, percent, shortened
 from bulwarq.training import check_learned
 
 

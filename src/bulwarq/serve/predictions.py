@@ -8,8 +8,8 @@ from starlette.exceptions import HTTPException
 from bulwarq.backends.device import Device
 from bulwarq.errors import BackendError, BulwarqError, LimitError, RowError
 from bulwarq.models.base import Classifier
-from bulwarq.models.borrowing import backends_of
-from bulwarq.serve.batching import Rows
+from bulwarq.models.model_state import backends_of
+from bulwarq.serve.batches import Rows
 
 _log = logging.getLogger("bulwarq.serve")
 

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from bulwarq.backends.base import StandIn
 from bulwarq.circuits import Circuit
 from bulwarq.errors import InputError, UnsupportedError
-from bulwarq.models.borrowing import Model, replaced_backends
+from bulwarq.models.model_state import Model, replaced_backends
 from bulwarq.models.outputs import LOGITS, PROBABILITIES, SIGNED_SCORE, Outputs
-from bulwarq.models.seeding import seeded
+from bulwarq.models.seeds import seeded
 
 _ROWS, _ROUNDS = 32, 8
 _WEIGHT_DEVIATION = 3.0  # wide enough to take an angle all the way round

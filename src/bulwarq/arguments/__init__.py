@@ -1,4 +1,4 @@
-"""Arguments that many functions take. The command line uses this at start-up, so it imports no library."""
+"""Checking what callers pass. The command line uses this module at start-up, so it imports no library."""
 
 import os
 from pathlib import Path

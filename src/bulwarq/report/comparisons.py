@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from bulwarq import text
+from bulwarq.output import text
 from bulwarq.report.figures import PALETTE, Series, line_figure, matrix_figure
 from bulwarq.report.words import NORMS
 from bulwarq.results.finding import Finding, advice

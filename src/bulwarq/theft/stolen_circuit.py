@@ -17,7 +17,7 @@ from bulwarq.models.quantum import QuantumClassifier
 
 
 @dataclass(frozen=True)
-class Loot:
+class StolenCircuit:
     """A circuit with its angles for every row. The thief simulates it, so shots and noise do not hinder."""
 
     circuit: Circuit
@@ -45,17 +45,17 @@ class Loot:
         blank = copy.deepcopy(share)
         for weight in blank.parameters():
             weight.copy_(torch.randn_like(weight) * weight.square().mean().sqrt())
-        loot = cls.of(blank, rows)
-        constant = (loot.angles == loot.angles[0]).all(0)
+        stolen = cls.of(blank, rows)
+        constant = (stolen.angles == stolen.angles[0]).all(0)
         operations = [
             replace(
                 op, angles=tuple(a if isinstance(a, Slot) else float(_random_angles(1)) for a in op.angles)
             )
-            for op in loot.circuit.operations
+            for op in stolen.circuit.operations
         ]
-        circuit = Circuit(loot.circuit.n_qubits, operations)
+        circuit = Circuit(stolen.circuit.n_qubits, operations)
         return replace(
-            loot, circuit=circuit, angles=loot.angles.where(~constant, _random_angles(len(constant)))
+            stolen, circuit=circuit, angles=stolen.angles.where(~constant, _random_angles(len(constant)))
         )
 
     @cached_property

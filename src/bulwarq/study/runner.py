@@ -9,15 +9,22 @@ from queue import SimpleQueue
 from pydantic import PositiveInt, StrictStr
 
 from bulwarq.arguments import as_path
+from bulwarq.arguments.settings import checked
 from bulwarq.auditing.sections import SECTIONS
 from bulwarq.data import csv_text
 from bulwarq.data.scored_rows import without_repeats
 from bulwarq.errors import InputError
-from bulwarq.files import STUDY_PAGE, STUDY_TABLE, PathLike, all_or_none, check_outputs, write_atomically
-from bulwarq.progress import tracked
+from bulwarq.output.files import (
+    STUDY_PAGE,
+    STUDY_TABLE,
+    PathLike,
+    all_or_none,
+    check_outputs,
+    write_atomically,
+)
+from bulwarq.output.progress import tracked
 from bulwarq.report import PAGE
 from bulwarq.results.study import Cell, Measurement, Overview, Remark, Study
-from bulwarq.settings import checked
 from bulwarq.study.grid import Step, load_all, source_of, steps_of, without
 from bulwarq.study.ledger import Ledger
 from bulwarq.study.measures import Outcome
@@ -40,7 +47,7 @@ def run_study(
 ) -> Study:
     """Run a study file, doing only what `out` lacks, and write `results.csv` and `report.html` there.
 
-    Steps run on `workers` local processes, by default one a core, or on the Dask cluster at `scheduler`.
+    Steps run on `workers` local processes, by default one per core, or on the Dask cluster at `scheduler`.
     A cell that fails is listed in the result's `failures`, and the rest go on.
     """
     if workers is not None and scheduler is not None:

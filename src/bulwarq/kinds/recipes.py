@@ -1,5 +1,7 @@
 """Training a new model just as an existing one was trained."""
 
+from collections.abc import Callable
+
 from torch import nn
 
 from bulwarq.data import Dataset
@@ -26,6 +28,6 @@ def retrain(model: nn.Module, data: Dataset, *, seed: int | None = None) -> Clas
     kind = KINDS[declared.kind]
     new = kind.build(data, **recipe.settings | seeds)
     for stage in recipe.stages:
-        fit = kind.fit if stage.by_kind else train
+        fit: Callable[..., object] = kind.fit if stage.by_kind else train
         fit(new, data, defense=restored(stage.defenses), progress=False, **stage.settings | seeds)
     return new

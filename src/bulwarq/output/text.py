@@ -12,21 +12,21 @@ def visible(text: object) -> str:
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
-def percent(share: float) -> str:
-    """Format a share to a tenth of a point. Only all is 100%, and only none is 0%."""
-    if 0 < share < 0.001:
+def percent(fraction: float) -> str:
+    """Format a fraction to a tenth of a point. Only all is 100%, and only none is 0%."""
+    if 0 < fraction < 0.001:
         return "<0.1%"
-    return ">99.9%" if 0.999 < share < 1 else f"{round(100 * share, 1):g}%"
+    return ">99.9%" if 0.999 < fraction < 1 else f"{round(100 * fraction, 1):g}%"
 
 
 def span(interval: tuple[float, float]) -> str:
-    """Format the limits of a share, rounded outwards."""
+    """Format the limits of a fraction, rounded outwards."""
     low, high = interval
     return f"{math.floor(1000 * low + 1e-9) / 10:g} to {math.ceil(1000 * high - 1e-9) / 10:g}%"
 
 
 def points(difference: float) -> str:
-    """Format a difference of two shares in percentage points, with its sign."""
+    """Format a difference of two fractions in percentage points, with its sign."""
     return f"{round(100 * difference, 1) + 0.0:+.1f}".replace("-", "\N{MINUS SIGN}")
 
 
