@@ -65,7 +65,7 @@ def test_outcome_and_radius_change_at_the_true_radius(norm, x, budget):
 
 
 @pytest.mark.parametrize("name", [name for name, gate in GATES.items() if gate.n_angles])
-def test_no_gate_turns_faster_than_its_span_allows(name):
+def test_no_gate_rotates_faster_than_its_span_allows(name):
     """From a state and an observable that make the gate as fast as it can be, the bound is met exactly."""
     gate = GATES[name]
     for factor in (factor for factor in gate.factors if factor.angle is not None):
@@ -112,8 +112,8 @@ def test_amplitudes_have_no_bound_once_zero_is_within_reach():
 def test_second_order_bound_for_amplitudes_changes_sign_with_the_margin():
     model, true_radius = amplitudes(nn.Identity()), 1.0  # at which [1, 0] can reach [1, 1]
     below, above = (
-        bounds_of(model, [1.0, 0.0], bq.Linf(share * true_radius / 2, scale=[0, 1]))["second order"]
-        for share in (0.02, 1.998)
+        bounds_of(model, [1.0, 0.0], bq.Linf(fraction * true_radius / 2, scale=[0, 1]))["second order"]
+        for fraction in (0.02, 1.998)
     )
     assert below <= math.cos(2 * math.atan(0.01))
     assert 0 < above <= math.cos(2 * math.atan(0.999))
@@ -127,7 +127,7 @@ def test_shares_add_their_bounds():
 
 
 @pytest.mark.parametrize(
-    ("weight", "threat", "turn"),
+    ("weight", "threat", "angle_shift"),
     [
         ([[3.0, 4.0]], bq.L2(0.1), 0.5),
         ([[3.0, 0.0], [0.0, 4.0]], bq.L2(0.1), 0.5),
@@ -140,11 +140,11 @@ def test_shares_add_their_bounds():
         (torch.eye(40).repeat(1, 2), bq.L2(0.1), 0.1 * 80**0.5),
     ],
 )
-def test_turn_is_the_true_one_when_rotations_add_up(weight, threat, turn):
+def test_angle_shift_is_the_true_one_when_rotations_add_up(weight, threat, angle_shift):
     front = linear(weight)
     circuit = Circuit(1, [op("RY", 0, Slot(i)) for i in range(front.out_features)])
     bounds = bounds_of(Toy(front, circuit, ["Z"], lead()), [0.0] * front.in_features, threat)
-    assert bounds["angle"] == pytest.approx(math.cos(turn), abs=1e-6)
+    assert bounds["angle"] == pytest.approx(math.cos(angle_shift), abs=1e-6)
 
 
 def test_lipschitz_constants_are_in_input_units():
@@ -164,8 +164,8 @@ def test_spectrum_holds_every_eigenvalue_and_is_exact_for_z_strings(seed):
         values = torch.linalg.eigvalsh(
             sum(w * torch.tensor(matrix_of(s)) for w, s in zip(weights, strings, strict=True))
         )
-        middle, swing = spectrum(weights, strings)
-        gaps = torch.stack([values[0] - (middle - swing), middle + swing - values[-1]])
+        middle, half_range = spectrum(weights, strings)
+        gaps = torch.stack([values[0] - (middle - half_range), middle + half_range - values[-1]])
         assert gaps.min() > -1e-12
         assert not exact or gaps.max() < 1e-12
 
@@ -173,11 +173,13 @@ def test_spectrum_holds_every_eigenvalue_and_is_exact_for_z_strings(seed):
 @given(st.integers(0, 1000))
 def test_corner_bound_is_exact_for_a_sum_of_parabolas(seed):
     random = torch.Generator().manual_seed(seed)
-    sags, slopes = torch.rand(2, 3, generator=random, dtype=torch.float64) - torch.tensor([[0.0], [0.5]])
+    curvature_gaps, slopes = torch.rand(2, 3, generator=random, dtype=torch.float64) - torch.tensor(
+        [[0.0], [0.5]]
+    )
     corners = torch.tensor([[2.0 * (i >> side & 1) - 1 for side in range(3)] for i in range(8)]).double()
-    lowest = (-slopes / (2 * sags)).clamp(-1, 1)
-    bound, losses = corner_bound((corners @ slopes + sags.sum())[None], sags[None])
-    assert float(bound) == pytest.approx(float(lowest @ slopes + lowest.square() @ sags))
+    lowest = (-slopes / (2 * curvature_gaps)).clamp(-1, 1)
+    bound, losses = corner_bound((corners @ slopes + curvature_gaps.sum())[None], curvature_gaps[None])
+    assert float(bound) == pytest.approx(float(lowest @ slopes + lowest.square() @ curvature_gaps))
     assert (losses >= 0).all()
 
 
@@ -195,7 +197,7 @@ def test_branch_and_bound_decides_a_dip_that_neither_centre_nor_corners_show(dep
 
 @NORMS
 def test_amplitudes_behind_a_sparse_front(norm):
-    """One free amplitude of 32 turns |00000> towards |10000> by the arctangent of its step."""
+    """One free amplitude of 32 rotates |00000> towards |10000> by the arctangent of its step."""
     model = Toy(linear(2 * torch.eye(32)), Circuit(5, [op("Z", 0)]), ["ZIIII"], lead(), amplitude=True)
     bounds = bounds_of(model, [1.0] + [0.0] * 31, norm(0.3, scale=torch.arange(32) == 16))
     assert bounds["second order"] == pytest.approx((1 - 0.3**2) / 1.3**2)

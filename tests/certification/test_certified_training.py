@@ -7,7 +7,7 @@ import bulwarq as bq
 from bulwarq.certification.form import read_form
 from bulwarq.certification.reach import extent
 from bulwarq.certification.recording import local_copy
-from bulwarq.certification.trainable import swings_and_turns
+from bulwarq.certification.trainable import half_ranges_and_shifts
 from bulwarq.defenses import Certified, Lipschitz
 from bulwarq.errors import InputError, UnsupportedError
 from bulwarq.models.outputs import LOGITS
@@ -91,14 +91,14 @@ def test_the_default_for_a_table_needs_few_shots(real_data):
 
 
 @pytest.mark.parametrize("n_layers", [1, 5, None])
-def test_training_counts_the_same_turn_as_the_proof(wine, n_layers):
+def test_training_counts_the_same_angle_shift_as_the_proof(wine, n_layers):
     model = bq.models.reuploading(wine, n_qubits=2, n_layers=n_layers) if n_layers else random_model(0, 13)
     x = wine.x_train[:3]
     ball = share_of_range(wine, 0.1).for_model(model, x).around(x)
-    turn = swings_and_turns(model, ball, x.shape[1:], wine.y_train[:3])[1]
+    angle_shift = half_ranges_and_shifts(model, ball, x.shape[1:], wine.y_train[:3])[1]
     rates = read_form(local_copy(model), x.shape[1:], LOGITS).rates
-    assert turn.requires_grad
-    assert torch.allclose(turn, extent(ball)[1] @ rates.T.float())
+    assert angle_shift.requires_grad
+    assert torch.allclose(angle_shift, extent(ball)[1] @ rates.T.float())
 
 
 def test_a_refusal_leaves_the_model_as_it_was(wine):

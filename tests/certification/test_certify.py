@@ -92,7 +92,7 @@ def test_same_result_however_it_is_called_and_model_left_alone(hybrid, iris):
 def test_blocks_of_rows_do_not_change_the_outcomes(hybrid, iris, monkeypatch):
     arguments = hybrid, iris.x_test, iris.y_test, bq.Linf(0.2)
     whole = bq.certify(*arguments)
-    monkeypatch.setattr("bulwarq.certification.proof._ROWS_A_BLOCK", 13)
+    monkeypatch.setattr("bulwarq.certification.proof._ROWS_PER_BLOCK", 13)
     blocks = bq.certify(*arguments)
     assert blocks.outcomes == whole.outcomes
     assert torch.allclose(blocks.radius, whole.radius)
@@ -216,7 +216,7 @@ def test_a_point_in_the_box_of_components_is_no_counterexample():
 
 def test_small_fashion_model_is_decided(real_data):
     model, data = small_model(real_data / "fashion-mnist")
-    for share, undecided in ((0.03, 0), (0.05, 2)):
-        proof = bq.certify(model, data.x_test[:100], data.y_test[:100], bq.Linf(share * math.pi))
+    for fraction, undecided in ((0.03, 0), (0.05, 2)):
+        proof = bq.certify(model, data.x_test[:100], data.y_test[:100], bq.Linf(fraction * math.pi))
         assert proof.undecided.sum() <= undecided
         assert proof.certified_accuracy > 0.5

@@ -18,8 +18,8 @@ def at_distance(distances):
 def test_radius_approaches_the_distance_to_a_plane_from_below():
     distances = [0.1, 0.3, 0.5, -0.4]
     result = bq.certify_smoothed(PLANE, at_distance(distances), [1, 1, 1, 0], sigma=0.25, n_certify=20_000)
-    shares = result.radius / torch.tensor(distances).abs()
-    assert ((shares > 0.88) & (shares <= 1)).all()
+    fractions = result.radius / torch.tensor(distances).abs()
+    assert ((fractions > 0.88) & (fractions <= 1)).all()
     for votes, radius in zip(result.votes.tolist(), result.radius.tolist(), strict=True):
         low = binomtest(votes, 20_000, alternative="greater").proportion_ci(0.999, "exact").low
         assert radius == pytest.approx(0.25 * norm.ppf(low))

@@ -110,7 +110,7 @@ def test_lipschitz_constants_hold(seed):
 @pytest.mark.parametrize("norm", [bq.Linf, bq.L2])
 @pytest.mark.parametrize("kind", ["components", "amplitude"])
 def test_features_in_very_different_units_are_all_searched(kind, norm):
-    """Beside a share, a sum in trillions has weights that look like rounding, and moves the angles as far."""
+    """Beside a fraction, a sum in trillions has weights as small as rounding, yet moves the angles as far."""
     units = torch.tensor([1e-3, 1e13, 1e13, 1e13])
     inner = random_model(1, 4, n_components=2, amplitude=kind == "amplitude", size=1)
     model = nn.Sequential(linear(torch.diag(1 / units)), inner)

@@ -81,10 +81,10 @@ def margin_of(model, x, y):
 def lowest_on_grid(model, x, y, threat, points=9):
     """Return each row's least margin over a grid of its box, brought within the threat."""
     threat = threat.for_model(model, x)
-    shares = torch.tensor([*itertools.product(np.linspace(0, 1, points), repeat=x.shape[1])]).to(x)
-    rows = x.repeat_interleave(len(shares), 0)
-    grid = threat.project(rows, torch.lerp(*threat.around(rows).box, shares.repeat(len(x), 1)))
-    return margin_of(model, grid, y.repeat_interleave(len(shares))).view(len(x), -1).amin(1)
+    fractions = torch.tensor([*itertools.product(np.linspace(0, 1, points), repeat=x.shape[1])]).to(x)
+    rows = x.repeat_interleave(len(fractions), 0)
+    grid = threat.project(rows, torch.lerp(*threat.around(rows).box, fractions.repeat(len(x), 1)))
+    return margin_of(model, grid, y.repeat_interleave(len(fractions))).view(len(x), -1).amin(1)
 
 
 def prove_one(model, x, threat, **options):

@@ -10,7 +10,7 @@ from torch import Tensor
 from bulwarq.attacks import Judge
 from bulwarq.certification.bounds import Region, corner_bound, curvature, lower_bounds
 from bulwarq.certification.components import Components
-from bulwarq.certification.form import VALUES_A_CHUNK, Form
+from bulwarq.certification.form import VALUES_PER_CHUNK, Form
 from bulwarq.certification.margins import Margins
 from bulwarq.threats.balls import Ball, L2Ball, LinfBall
 
@@ -21,7 +21,7 @@ _GRADIENT_RUNS = 4  # what a value with its gradient counts for
 _POLISHING = 1 / 8  # the share of the budget that may go on a margin better than zero
 _GRACE = 2**6  # by which the guess at a row's cost must pass the budget before the row is left alone
 _WORK = 1.5e9  # amplitude updates that a row gets by default
-_WORK_A_FEATURE = {LinfBall: 150, L2Ball: 1000}  # and those that cutting a box to the threat counts for
+_WORK_PER_FEATURE = {LinfBall: 150, L2Ball: 1000}  # and those that cutting a box to the threat counts for
 
 
 def default_budget(form: Form) -> int:
@@ -70,12 +70,12 @@ class Search:
     ) -> None:
         self.margins, self.slack, self.components, self.judge = margins, slack, components, judge
         self.ball, self.budget, self.form = ball[margins.row], budget, margins.form
-        self.origin = self.form.drive(self.ball.centre)
+        self.origin = self.form.circuit_inputs(self.ball.centre)
         self.boxed = components.are_features and isinstance(ball, LinfBall)
         self.cornered = len(components) <= _CORNERED and not self.form.amplitude
         weight = components.weight
         self.rates = weight.norm(dim=0)[None] if self.form.amplitude else self.form.spans @ weight.abs()
-        self.cutting = _WORK_A_FEATURE[type(ball)] * len(ball.stretch) // _work_of_a_run(self.form)
+        self.cutting = _WORK_PER_FEATURE[type(ball)] * len(ball.stretch) // _work_of_a_run(self.form)
         self.lower = torch.full_like(slack, math.inf)
         self.spent = torch.zeros(len(ball.centre), dtype=torch.long)
 
@@ -88,7 +88,7 @@ class Search:
         hopeless = self._hopeless(boxes)
         self.lower[hopeless] = -math.inf
         widest = len(self.form.bias) if self.boxed else max(self.form.weight.shape)
-        size = min(max(VALUES_A_CHUNK // widest, 16), 8192)
+        size = min(max(VALUES_PER_CHUNK // widest, 16), 8192)
         while len(boxes := boxes[self._alive()[boxes.owner]]):  # depth first, so memory stays small
             boxes = boxes[:-size] + self._split(boxes[-size:], polish * _POLISHING * self.budget)
         return self.lower
@@ -120,21 +120,24 @@ class Search:
         wanted = (seen / 2).where(self.spent[margins.row] < polishing, 0)
         lower, slope = bounds.lower.amax(1), bounds.gradient @ weight
         worst, guess = boxes.centre - slope.sign() * boxes.radii, bounds.linear.clone()
-        priority = boxes.radii * (margins.swing @ self.rates)
+        priority = boxes.radii * (margins.half_range @ self.rates)
         if self.cornered:
-            sags = curvature(margins.swing[:, None], self.rates.T * boxes.radii[:, :, None])
-            promising = (lower <= wanted) & (bounds.linear - _PROMISE * sags.sum(1) > wanted)
-            at_once = max(VALUES_A_CHUNK // len(weight) >> len(self.components), 1)
+            curvature_gaps = curvature(margins.half_range[:, None], self.rates.T * boxes.radii[:, :, None])
+            promising = (lower <= wanted) & (bounds.linear - _PROMISE * curvature_gaps.sum(1) > wanted)
+            at_once = max(VALUES_PER_CHUNK // len(weight) >> len(self.components), 1)
             for some in promising.nonzero()[:, 0].split(at_once):
                 values = self._corners(boxes[some], centre[some])
                 guess[some], corner = values.min(1)
                 worst[some] = boxes.centre[some] + self._signs[corner] * boxes.radii[some]
-                found, losses = corner_bound(values, sags[some])
+                found, losses = corner_bound(values, curvature_gaps[some])
                 if not self.boxed:  # taking out a tangent adds no curvature, and the threat can bound it
                     rest = values - (slope[some] * boxes.radii[some]) @ self._signs.T
                     drop = bounds.at_centre[some] - bounds.linear[some]
-                    found = found.maximum(rest.amin(1) - sags[some].sum(1) - drop)
-                lower[some], priority[some] = lower[some].maximum(found), losses + _EVEN * sags[some]
+                    found = found.maximum(rest.amin(1) - curvature_gaps[some].sum(1) - drop)
+                lower[some], priority[some] = (
+                    lower[some].maximum(found),
+                    losses + _EVEN * curvature_gaps[some],
+                )
         closed = lower > wanted
         self.lower.scatter_reduce_(0, boxes.owner[closed], lower[closed], "amin")
         self._attack(boxes.owner, guess.where(~closed & (guess < seen), math.inf), worst, slope)
@@ -147,9 +150,9 @@ class Search:
     def _corners(self, boxes: _Boxes, centre: Tensor) -> Tensor:
         """Return the margin, net of its slack, at every corner of each box."""
         margins = self.margins[boxes.owner]
-        drives = self._signs @ (boxes.radii[:, :, None] * self.components.weight.T)
+        steps = self._signs @ (boxes.radii[:, :, None] * self.components.weight.T)
         self._charge(margins.row, len(self._signs))
-        values = margins.values(drives.add_(centre[:, None])).sum(2)
+        values = margins.values(steps.add_(centre[:, None])).sum(2)
         return values + (margins.constant - self.slack[boxes.owner])[:, None]
 
     def _attack(self, owner: Tensor, guess: Tensor, worst: Tensor, slope: Tensor) -> None:
@@ -202,14 +205,14 @@ class Search:
         """Guess which margins need far more runs than the budget, from the size of box that could close."""
         margins, n = self.margins, len(self.components)
         lead = margins.constant + margins.values(self.origin[:, None])[:, 0].sum(1)
-        turns = boxes.radii * (margins.swing.sqrt() @ self.rates)
+        angle_shifts = boxes.radii * (margins.half_range.sqrt() @ self.rates)
         if self.form.amplitude:
-            turns = turns / self.origin.norm(dim=1, keepdim=True)
+            angle_shifts = angle_shifts / self.origin.norm(dim=1, keepdim=True)
         allowed = (2 * lead.clamp(min=0)).sqrt()[:, None]
-        runs = (turns * n / allowed).clamp(min=1).prod(1)
+        runs = (angle_shifts * n / allowed).clamp(min=1).prod(1)
         if self.cornered or self.form.amplitude:
             runs = runs.minimum(
-                (turns * math.sqrt(n) / allowed).clamp(min=1).prod(1) * 2 ** (n * self.cornered)
+                (angle_shifts * math.sqrt(n) / allowed).clamp(min=1).prod(1) * 2 ** (n * self.cornered)
             )
         return (runs > _GRACE * self.budget) & (n > 3)
 

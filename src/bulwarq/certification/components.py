@@ -1,4 +1,4 @@
-"""The few directions, if there are only a few, along which a threat can move the drive."""
+"""The few directions, if there are only a few, along which a threat can move the circuit inputs."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,10 +14,10 @@ _NEGLIGIBLE = 1e-13  # of a row's length: float64 rounding, and far inside the s
 
 @dataclass(frozen=True, eq=False)
 class Components:
-    """A step in the input moves the components by `mixing` step, and they move the drive by `weight`."""
+    """`mixing` maps a step in the input to components, and `weight` maps those to circuit inputs."""
 
     mixing: Tensor  # [components, features]
-    weight: Tensor  # [drive, components]
+    weight: Tensor  # [inputs, components]
     are_features: bool
 
     def __len__(self) -> int:
@@ -34,8 +34,8 @@ def find_components(form: Form, stretch: Tensor) -> Components | None:
     if not len(free) or (form.weight.is_sparse and _matched(form.weight, stretch) > MAX_COMPONENTS):
         return None
     weight = form.weight.index_select(1, free)
-    driven = times(torch.ones_like(stretch[free])[None], weight.abs().t())[0].nonzero()[:, 0]
-    rows = weight.index_select(0, driven).to_dense()
+    varying = times(torch.ones_like(stretch[free])[None], weight.abs().t())[0].nonzero()[:, 0]
+    rows = weight.index_select(0, varying).to_dense()
     sizes = rows.abs().amax(0)  # or a feature in large units, with its tiny weights, would pass for rounding
     basis = _spanning_rows(rows / sizes)
     are_features = basis is None or len(basis) == len(free)
@@ -47,7 +47,7 @@ def find_components(form: Form, stretch: Tensor) -> Components | None:
         basis, moved = basis * sizes, (rows / sizes) @ torch.linalg.pinv(basis)
     mixing = rows.new_zeros(len(basis), len(stretch)).index_copy(1, free, basis)
     return Components(
-        mixing, rows.new_zeros(len(form.bias), len(basis)).index_copy(0, driven, moved), are_features
+        mixing, rows.new_zeros(len(form.bias), len(basis)).index_copy(0, varying, moved), are_features
     )
 
 

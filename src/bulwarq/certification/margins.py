@@ -7,17 +7,17 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from bulwarq.certification.form import VALUES_A_CHUNK, Form, Part
+from bulwarq.certification.form import VALUES_PER_CHUNK, Form, Part
 from bulwarq.certification.spectra import is_diagonal, spectrum
 from bulwarq.circuits import Slot
 
 _ROUNDINGS = 4  # units of precision allowed to a short chain of classical steps
-_A_FACTOR = 0.25  # and to each factor of a circuit, since a repeated gate's errors add up in step
+_ROUNDINGS_PER_FACTOR = 0.25  # and to each factor of a circuit, since a repeated gate's errors add up in step
 
 
 @dataclass(frozen=True, eq=False)
 class Margins:
-    """A batch of margins. Each is `constant` plus, for every part, a value within its `swing` of zero.
+    """A batch of margins. Each is `constant` plus, for every part, a value within its `half_range` of zero.
 
     Every tensor has a row for each margin.
     """
@@ -28,11 +28,11 @@ class Margins:
     label: Tensor
     rival: Tensor
     middle: Tensor  # [B, parts], the middle of each observable's spectrum
-    swing: Tensor  # [B, parts], half its width: the N of the theorems
+    half_range: Tensor  # [B, parts], half its width: the N of the theorems
     weight: Tensor  # [B, parts], the sum of its coefficients' sizes
     constant: Tensor
     arithmetic: Tensor  # what rounding in the simulator and the head can take from the margin
-    scatter: Tensor  # how far `confidence` lets one shot a circuit stray; n shots divide it by sqrt(n)
+    scatter: Tensor  # how far `confidence` lets one shot per circuit stray; n shots divide it by sqrt(n)
     sampling: Tensor  # the same on the backends' own shots, or 0
 
     @classmethod
@@ -42,7 +42,9 @@ class Margins:
         row, rival = (labels[:, None] != torch.arange(n_classes)).nonzero().T
         kinds, kind = (labels[row] * n_classes + rival).unique(return_inverse=True)
         ours, theirs = kinds // n_classes, kinds % n_classes
-        middle, swing, weight, ranges = torch.stack([_sizes(p, ours, theirs) for p in form.parts], 2)[:, kind]
+        middle, half_range, weight, ranges = torch.stack([_sizes(p, ours, theirs) for p in form.parts], 2)[
+            :, kind
+        ]
         sizes = form.offset.abs() + sum(part.head.abs().sum(1) for part in form.parts)
         steps = weight.new_tensor([_steps(part) for part in form.parts])
         # Hoeffding's inequality for each rival, with the chance of failure shared evenly between them.
@@ -56,7 +58,7 @@ class Margins:
             label=label,
             rival=rival,
             middle=middle,
-            swing=swing,
+            half_range=half_range,
             weight=weight,
             constant=form.offset[label] - form.offset[rival] + middle.sum(1),
             arithmetic=precision * (weight @ steps + _ROUNDINGS * (sizes[label] + sizes[rival])),
@@ -71,21 +73,21 @@ class Margins:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         return type(self)(**{k: v[which] if isinstance(v, Tensor) else v for k, v in values.items()})  # type: ignore[arg-type]
 
-    def values(self, drive: Tensor) -> Tensor:
-        """Return each part's centred value, [B, points, parts], for drives [B, points, drive]."""
+    def values(self, circuit_inputs: Tensor) -> Tensor:
+        """Return each part's centred value, [B, points, parts], at circuit inputs [B, points, inputs]."""
         values = []
         for part in self.form.parts:
-            measured = part.measure(drive.flatten(0, 1)).unflatten(0, drive.shape[:2])
+            measured = part.measure(circuit_inputs.flatten(0, 1)).unflatten(0, circuit_inputs.shape[:2])
             values.append((measured * (part.head[self.label] - part.head[self.rival])[:, None]).sum(2))
         return torch.stack(values, 2) - self.middle[:, None]
 
-    def expand(self, drive: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the centred values [B, parts] at `drive`, and the margin's gradient [B, drive]."""
+    def expand(self, circuit_inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the centred values [B, parts] at `circuit_inputs`, and the margin's gradient [B, inputs]."""
         with torch.enable_grad():
-            leaf = drive.detach().requires_grad_()
+            leaf = circuit_inputs.detach().requires_grad_()
             values = self.values(leaf[:, None])[:, 0]
             if not values.requires_grad:  # a circuit without slots
-                return values, torch.zeros_like(drive)
+                return values, torch.zeros_like(circuit_inputs)
             return values.detach(), torch.autograd.grad(values.sum(), leaf)[0]
 
     def rounding(self, largest: Tensor, shortest: Tensor | None = None) -> Tensor:
@@ -97,25 +99,25 @@ class Margins:
         if shortest is None:
             # Every angle may be rounded once in the worst direction, but further errors do not conspire.
             biases = form.spans * form.bias.abs()
-            turn = largest @ form.rates.T + biases.norm(dim=1) + biases.sum(1) / (2 * _ROUNDINGS)
+            angle_shift = largest @ form.rates.T + biases.norm(dim=1) + biases.sum(1) / (2 * _ROUNDINGS)
         else:
-            turn = 2 * (largest @ form.rates.T + form.bias.norm()) / shortest[:, None]
-        return self.arithmetic + self.precision * _ROUNDINGS * (self.weight * turn).sum(1)  # type: ignore[no-any-return]
+            angle_shift = 2 * (largest @ form.rates.T + form.bias.norm()) / shortest[:, None]
+        return self.arithmetic + self.precision * _ROUNDINGS * (self.weight * angle_shift).sum(1)  # type: ignore[no-any-return]
 
     def shots_for(self, lead: Tensor) -> Tensor:
-        """Return the shots a circuit that keep each margin above zero, if its exact value is `lead`."""
+        """Return the shots per circuit that keep each margin above zero, if its exact value is `lead`."""
         return (self.scatter / lead).square().ceil().clamp(min=1).where(lead > 0, math.inf)
 
 
 def _sizes(part: Part, ours: Tensor, theirs: Tensor) -> Tensor:
-    """Return the middle, swing, weight and one shot's half-range for each pair of classes, [4, pairs]."""
+    """Return the middle, half-range, weight and one shot's half-range per pair of classes, [4, pairs]."""
     sizes = []
-    for coefficients in (part.head[ours] - part.head[theirs]).split(VALUES_A_CHUNK >> 12):
-        middle, swing = spectrum(coefficients, part.observables)
+    for coefficients in (part.head[ours] - part.head[theirs]).split(VALUES_PER_CHUNK >> 12):
+        middle, half_range = spectrum(coefficients, part.observables)
         weight = coefficients.abs().sum(1)
         # Only if all strings are of Z is it sure that one set of shots serves them all.
         joint = all(map(is_diagonal, part.observables))
-        sizes.append(torch.stack([middle, swing, weight, swing if joint else weight]))
+        sizes.append(torch.stack([middle, half_range, weight, half_range if joint else weight]))
     return torch.cat(sizes, 1)
 
 
@@ -125,6 +127,6 @@ def _steps(part: Part) -> float:
     fixed = None if part.fixed_angles is None else part.fixed_angles[0].tolist()
     for factor, _, angle in part.circuit.factors():
         if isinstance(angle, Slot):
-            angle = fixed[angle.index] if fixed else 0  # driven angles are counted with the input
-        steps += _A_FACTOR + (0 if factor.angle is None else factor.span * abs(angle))
+            angle = fixed[angle.index] if fixed else 0  # the others are counted with the input
+        steps += _ROUNDINGS_PER_FACTOR + (0 if factor.angle is None else factor.span * abs(angle))
     return float(steps)

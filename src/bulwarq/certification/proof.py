@@ -14,7 +14,7 @@ from bulwarq.certification.bounds import METHODS
 from bulwarq.certification.branching import Search, default_budget
 from bulwarq.certification.components import find_components
 from bulwarq.certification.confidence import Confidence
-from bulwarq.certification.form import VALUES_A_CHUNK, read_form
+from bulwarq.certification.form import VALUES_PER_CHUNK, read_form
 from bulwarq.certification.margins import Margins
 from bulwarq.certification.radii import certified_radii
 from bulwarq.certification.reach import Reach, lipschitz_constants
@@ -25,9 +25,9 @@ from bulwarq.results.base import ThreatRecord
 from bulwarq.results.certification import Certification, Method, Outcome
 from bulwarq.threats import Threat
 
-_ROWS_A_BLOCK = 256
+_ROWS_PER_BLOCK = 256
 _HALVINGS = 3  # of the range in which branch and bound seeks a row's radius
-_RADIUS_SHARE = 64  # each with the budget divided by this
+_RADIUS_BUDGET_DIVISOR = 64  # each with the budget divided by this
 _OWN_PRECISION = 1e-11  # of the proofs' arithmetic, which matters once the model is in float64 too
 _OUTCOMES: dict[Method, Outcome] = {"misclassified": "broken", "attack": "broken", "none": "undecided"}
 
@@ -61,7 +61,7 @@ def certify(
         wide = ball.moved_to(ball.centre.double()).resized(unrounded)
         budget = default_budget(form) if budget is None else budget
         prover = _Prover(problem, Reach(form, wide), budget, confidence)
-        size = min(max(VALUES_A_CHUNK // victim.shape.numel(), 1), _ROWS_A_BLOCK)
+        size = min(max(VALUES_PER_CHUNK // victim.shape.numel(), 1), _ROWS_PER_BLOCK)
         blocks = [
             prover.decide(rows) for rows in tracked(problem.indices.split(size), "Proving", show=progress)
         ]
@@ -139,7 +139,7 @@ class _Prover:
 
     def _widened(self, rows: Tensor, margins: Margins, radius: Tensor, proved: Tensor) -> Tensor:
         """Raise radii towards twice eps by brief searches, since closed forms alone give a feeble curve."""
-        eps, budget = self.reach.ball.radius[rows, 0], self.budget // _RADIUS_SHARE
+        eps, budget = self.reach.ball.radius[rows, 0], self.budget // _RADIUS_BUDGET_DIVISOR
         wanted = (radius > 0) & (radius < 2 * eps)
         if self.components is None or not budget or not wanted.any():
             return radius
@@ -198,14 +198,14 @@ class _Prover:
         form, ball, victim = self.reach.form, self.problem.ball[rows], self.problem.victim
         place = margins.row - rows[0]
         for points in (ball.centre, ball.sample_edge(self.problem.generator)):
-            drive = form.drive(points.double())
-            length = drive.norm(dim=1) if form.amplitude else None
+            circuit_inputs = form.circuit_inputs(points.double())
+            length = circuit_inputs.norm(dim=1) if form.amplitude else None
             if length is not None and not length.all():
                 continue
             outputs = victim.logits(points)
-            error = ((outputs.exp() if victim.outputs == PROBABILITIES else outputs) - form.logits(drive))[
-                place
-            ]
+            error = (
+                (outputs.exp() if victim.outputs == PROBABILITIES else outputs) - form.logits(circuit_inputs)
+            )[place]
             error = error.gather(1, margins.label[:, None]) - error.gather(1, margins.rival[:, None])
             allowed = margins.rounding(
                 points.double().abs()[place], None if length is None else length[place]

@@ -38,7 +38,7 @@ def certified_radii(reach: Reach, margins: Margins, lead: Tensor) -> Tensor:
 
 
 def _excess(reach: Reach, margins: Margins, eps: Tensor) -> Tensor:
-    return reach.bound(margins, eps)[0].amax(1).maximum(-2 * margins.swing.sum(1) - 1e-30)
+    return reach.bound(margins, eps)[0].amax(1).maximum(-2 * margins.half_range.sum(1) - 1e-30)
 
 
 def _grow(reach: Reach, margins: Margins) -> Tensor:

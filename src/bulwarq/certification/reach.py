@@ -1,4 +1,4 @@
-"""What a threat can do to the drive, and the bounds that follow for whole threats."""
+"""What a threat can do to the circuit inputs, and the bounds that follow for whole threats."""
 
 import math
 from dataclasses import dataclass
@@ -48,7 +48,7 @@ class Reach:
             in_box = times(radii, form.magnitudes.t()).norm(dim=1, keepdim=True)
         else:
             in_box = radii @ form.rates.T
-        region = Region(form.drive(centre), in_box.minimum(length[:, None] * self.gains), support)
+        region = Region(form.circuit_inputs(centre), in_box.minimum(length[:, None] * self.gains), support)
         shortest = (region.centre.norm(dim=1) - region.spread[:, 0]).clamp(min=0) if form.amplitude else None
         slack = margins.rounding(centre.abs() + radii, shortest) + margins.sampling
         return lower_bounds(margins, region, slack).lower.nan_to_num(-math.inf, -math.inf, -math.inf), slack
@@ -88,11 +88,11 @@ def lipschitz_constants(form: Form) -> Lipschitz | None:
     """Return constants that hold for the gap between any two logits, at every input."""
     if form.amplitude:
         return None
-    swing = Margins.of(form, torch.arange(len(form.offset)), 0, 0.5).swing
+    half_range = Margins.of(form, torch.arange(len(form.offset)), 0, 0.5).half_range
     ones = torch.ones_like(form.rates[0])
     gains = l2_gains(form, ones)
     in_box = form.rates.sum(1).minimum(math.sqrt(len(ones)) * gains)
-    return Lipschitz(linf=float((swing @ in_box).max()), l2=float((swing @ gains).max()))
+    return Lipschitz(linf=float((half_range @ in_box).max()), l2=float((half_range @ gains).max()))
 
 
 def _spectral_norm(matrix: Tensor) -> Tensor:

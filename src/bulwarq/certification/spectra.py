@@ -1,4 +1,4 @@
-"""What every bound needs of a circuit: how fast its angles act, and how far a margin can swing."""
+"""What every bound needs of a circuit: how fast its angles act, and how far a margin can range."""
 
 from functools import lru_cache
 

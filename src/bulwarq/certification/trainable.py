@@ -12,10 +12,10 @@ from bulwarq.models.declaration import declaration_of, outputs_of
 from bulwarq.threats.balls import Ball
 
 
-def swings_and_turns(
+def half_ranges_and_shifts(
     model: nn.Module, ball: Ball, shape: torch.Size, labels: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Return each row's swing against each class, [B, classes, parts], and its turn, [B, parts].
+    """Return each row's half-range against each class, [B, classes, parts], and angle shift, [B, parts].
 
     The model must be one that `read_form` accepts. Nothing is checked, and no circuit runs.
     """
@@ -29,12 +29,14 @@ def swings_and_turns(
             raise refusal("it runs no circuit")
         heads = [torch.cat([*jacobian(logits, call.answer, differentiable=True)]) for call in calls]
         if calls[0].state is not None and calls[0].state.requires_grad:
-            turn = _amplitude_turn(calls[0].state, x, radii, length, ball.stretch)
+            angle_shift = _amplitude_shift(calls[0].state, x, radii, length, ball.stretch)
         else:
             rates = torch.stack([_rates(call, x) for call in calls]) if known_rates is None else known_rates
-            turn = (radii @ rates.T).minimum(length[:, None] * (rates * ball.stretch).norm(dim=1))
-    swings = [spectrum(h[:, None] - h, call.observables)[1] for h, call in zip(heads, calls, strict=True)]
-    return torch.stack(swings, 2)[labels], turn
+            angle_shift = (radii @ rates.T).minimum(length[:, None] * (rates * ball.stretch).norm(dim=1))
+    half_ranges = [
+        spectrum(h[:, None] - h, call.observables)[1] for h, call in zip(heads, calls, strict=True)
+    ]
+    return torch.stack(half_ranges, 2)[labels], angle_shift
 
 
 def _rates(call: Call, x: Tensor) -> Tensor:
@@ -42,8 +44,8 @@ def _rates(call: Call, x: Tensor) -> Tensor:
     return weight.new_tensor(slot_spans(call.circuit)) @ weight.abs()
 
 
-def _amplitude_turn(state: Tensor, x: Tensor, radii: Tensor, length: Tensor, stretch: Tensor) -> Tensor:
-    """Return the turn whose curvature matches that of the bound for amplitudes."""
+def _amplitude_shift(state: Tensor, x: Tensor, radii: Tensor, length: Tensor, stretch: Tensor) -> Tensor:
+    """Return the angle shift whose curvature matches that of the bound for amplitudes."""
     columns = torch.cat([*jacobian(state, x)]).norm(dim=0)
     step = (radii * columns).norm(dim=1).minimum(length * (columns * stretch).max())
     return math.sqrt(2) * (step / state.detach().norm(dim=1))[:, None]  # type: ignore[no-any-return]

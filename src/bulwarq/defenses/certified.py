@@ -16,7 +16,7 @@ from bulwarq.certification.bounds import curvature
 from bulwarq.certification.form import read_form
 from bulwarq.certification.reach import extent
 from bulwarq.certification.recording import local_copy
-from bulwarq.certification.trainable import swings_and_turns
+from bulwarq.certification.trainable import half_ranges_and_shifts
 from bulwarq.errors import UnsupportedError
 from bulwarq.models.declaration import declaration_of, outputs_of
 from bulwarq.models.layers import Gain
@@ -27,7 +27,7 @@ from bulwarq.training.objective import Objective, check_progress
 
 _SCHEDULE = Schedule(epochs=100, batch_size=64, learning_rate=0.01)
 _PROBE = 0.25  # of the way to the worst point, where a difference stands in for the gradient
-_FIXED_TURN = 0.3  # a fixed encoding cannot turn less, but branch and bound cuts it down to about this
+_FIXED_ANGLE_SHIFT = 0.3
 _FIXED_SHARPNESS = 30.0
 _CLEAN_WEIGHT = 3.0
 _WORTH_MENDING = 0.1  # of loss; the few rows that `finish` looks at cannot judge less
@@ -38,7 +38,7 @@ _MOST_CURVATURE = 2.0  # in logits; more would drown the data, and Adam would re
 class Certified(Objective):
     """Cross-entropy on the margins that the second-order bound guarantees within `threat`.
 
-    Margins count as a share of their full range, times `sharpness`. A sharper loss settles for a fainter
+    Margins count as a fraction of their full range, times `sharpness`. A sharper loss settles for a fainter
     signal, which is proved more often but needs more shots: their number grows with its square. The
     default is 100 for fewer than 64 features, where more gains little, and otherwise 1500.
     """
@@ -67,21 +67,24 @@ class Certified(Objective):
         """Return the worst logits that the bound allows, the mean logits, the sharpness, and a clean loss."""
         ball = self.threat.for_model(model, x).around(x.detach().flatten(1))
         centre = extent(ball)[0].view(x.shape)
-        swing, turn = swings_and_turns(model, ball, x.shape[1:], y)
-        if turn.requires_grad:
-            room = _MOST_CURVATURE / (float(turn.detach().square().mean()) / 2 + 1e-30)
+        half_range, angle_shift = half_ranges_and_shifts(model, ball, x.shape[1:], y)
+        if angle_shift.requires_grad:
+            room = _MOST_CURVATURE / (float(angle_shift.detach().square().mean()) / 2 + 1e-30)
             sharpness = min(self._sharpness(x), room)
         else:
-            turn, sharpness = turn.clamp(max=_FIXED_TURN), min(self._sharpness(x), _FIXED_SHARPNESS)
-        rivals = (y[:, None] + torch.arange(1, swing.shape[1], device=y.device)) % swing.shape[1]
+            angle_shift, sharpness = (
+                angle_shift.clamp(max=_FIXED_ANGLE_SHIFT),
+                min(self._sharpness(x), _FIXED_SHARPNESS),
+            )
+        rivals = (y[:, None] + torch.arange(1, half_range.shape[1], device=y.device)) % half_range.shape[1]
         logits, tangents = _tangents(model, ball, centre, y, rivals)
-        swing = swing.take_along_dim(rivals[:, :, None], 1)
-        unit = sharpness / swing.sum(2).mean().clamp(min=1e-12)
-        deficits = unit * (curvature(swing, turn[:, None]) - tangents)
+        half_range = half_range.take_along_dim(rivals[:, :, None], 1)
+        unit = sharpness / half_range.sum(2).mean().clamp(min=1e-12)
+        deficits = unit * (curvature(half_range, angle_shift[:, None]) - tangents)
         worst = torch.zeros_like(logits).scatter(1, rivals, deficits)
         mean = unit * logits.mean(0)
         # A fixed encoding may leave two classes no margin, and the bound alone would then merge them.
-        clean_loss = 0 if turn.requires_grad else _CLEAN_WEIGHT * F.cross_entropy(unit * logits, y)
+        clean_loss = 0 if angle_shift.requires_grad else _CLEAN_WEIGHT * F.cross_entropy(unit * logits, y)
         return worst, mean - mean.mean(), sharpness, clean_loss
 
     def prepare(self, model: nn.Module, schedule: Schedule) -> Schedule:
@@ -107,13 +110,16 @@ class Certified(Objective):
         rows, front = model.rows(x[:: -(-len(x) // 1024)]), model.front
         ball, wanted = self.threat.for_model(model, rows).around(rows), self._sharpness(x) ** -0.5
         labels, middle = rows.new_zeros(len(rows), dtype=torch.long), rows.mean(0, keepdim=True)
-        before, turn = model.angles(front(middle)), swings_and_turns(model, ball, rows.shape[1:], labels)[1]
+        before, angle_shift = (
+            model.angles(front(middle)),
+            half_ranges_and_shifts(model, ball, rows.shape[1:], labels)[1],
+        )
         # Even where the threat is small, the data's own spread must not swamp so sharp a loss.
         sizes = (ball.box[1] - ball.box[0]).mean(0).div(2).maximum(rows.std(0, correction=0) / 3)
         pace = _SCHEDULE.learning_rate * len(model.weight) * float((sizes * front.gain.abs()).mean())
         slower = wanted / 2 / max(pace, wanted / 2)
         front.gain.mul_(slower)
-        model.weight.mul_(wanted / max(float(turn.mean()), wanted) / slower)
+        model.weight.mul_(wanted / max(float(angle_shift.mean()), wanted) / slower)
         model.bias.add_((before - model.angles(front(middle)))[0])
         if isinstance(model.head, Gain):
             model.head.factor.fill_(math.copysign(self._sharpness(x) / 2, model.head.factor))
