@@ -322,6 +322,47 @@ def test_only_a_program_that_died_is_resumed(tmp_path):
     assert run(folder) == [[4.25], [5.5]]
 
 
+def run_script(code, folder):
+    """Return the lines printed by a program in which `pay()` prints the results of two paid jobs."""
+    start = f"import sys; from tests.backends.mock_disk import run; pay = lambda: print(run({str(folder)!r}))"
+    done = subprocess.run(
+        [sys.executable, "-c", f"{start}\n{code}"], text=True, cwd=ROOT, capture_output=True
+    )
+    return [line for line in done.stdout.splitlines() if line.startswith("[[")]
+
+
+FIRST, SECOND = "[[0.25], [1.5]]", "[[2.25], [3.5]]"
+
+
+@pytest.mark.parametrize(
+    ("ending", "next_run"),
+    [
+        ("sys.excepthook = lambda *_: None; raise KeyboardInterrupt", FIRST),
+        ("from bulwarq.backends import mark_interrupted; mark_interrupted()", FIRST),
+        ("sys.last_value = ValueError()", SECOND),
+    ],
+)
+def test_what_counts_as_an_interrupted_program(tmp_path, ending, next_run):
+    assert run_script(f"pay(); {ending}", tmp_path / "jobs") == [FIRST]
+    assert str(run(tmp_path / "jobs")) == next_run
+
+
+@pytest.mark.parametrize(
+    ("shell", "failure"), [("code", "1 / 0"), ("IPython", "1 / 0"), ("IPython", "%run {script}")]
+)
+def test_an_error_at_a_prompt_resumes_the_work_once(tmp_path, shell, failure, monkeypatch):
+    pytest.importorskip(shell)
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    (script := tmp_path / "script.py").write_text("1 / 0")
+    enter = {
+        "code": "code.InteractiveConsole({'pay': pay}).push",
+        "IPython": "IPython.InteractiveShell.instance(user_ns={'pay': pay}).run_cell",
+    }[shell]
+    cells = ["pay()", failure.format(script=script), "pay()", "pay()"]
+    code = f"import {shell}; enter = {enter}\nfor cell in {cells}: enter(cell)"
+    assert run_script(code, tmp_path / "jobs") == [FIRST, FIRST, SECOND]
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_process_killed_at_any_line_that_touches_the_disk_or_provider_resumes(tmp_path):

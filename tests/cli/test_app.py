@@ -130,12 +130,12 @@ def test_a_crash_is_not_taken_for_a_missed_threshold(bulwarq, monkeypatch):
 
 @pytest.mark.parametrize(("error", "code"), [(bq.BulwarqError, 2), (KeyboardInterrupt, 130)])
 def test_a_failed_command_is_marked_so_that_its_paid_jobs_are_kept(bulwarq, mocker, error, code):
-    mocker.patch.object(sys, "last_value", None, create=True)
+    mark = mocker.patch("bulwarq.backends.mark_interrupted")
     bulwarq("--version")
-    assert sys.last_value is None
+    mark.assert_not_called()
     mocker.patch("bulwarq.cli.trained_model.load_data", side_effect=error)
     bulwarq("train", "iris", "-o", "m", code=code)
-    assert sys.last_value is not None
+    mark.assert_called_once()
 
 
 def test_a_rerun_reuses_the_paid_jobs_of_a_failed_command_and_never_those_of_a_finished_one(tmp_path):

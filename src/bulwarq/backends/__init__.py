@@ -1,11 +1,5 @@
-"""Where a circuit runs."""
+"""Where a circuit runs. Names load on first use, so that `mark_interrupted` does not load torch."""
 
-from bulwarq.backends.base import Backend
-from bulwarq.backends.gradients import Spsa
-from bulwarq.backends.jobs import Cost
-from bulwarq.backends.libraries import PennyLane, Qiskit
-from bulwarq.backends.names import by_name
-from bulwarq.backends.noise import Noise
-from bulwarq.backends.simulator import Simulator
+import lazy_loader
 
-__all__ = ["Backend", "Cost", "Noise", "PennyLane", "Qiskit", "Simulator", "Spsa", "by_name"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

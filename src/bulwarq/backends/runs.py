@@ -1,17 +1,19 @@
 """Telling a resumed run from a new one, so that paid results are reused by the first and never the second.
 
 A backend holds the journal entries whose values it has returned. Nobody else gets those values, unless the
-holder was interrupted and the other came later. When the program ends well, they are deleted.
+holder was interrupted and the other came later. When the program ends normally, they are deleted.
 """
 
 import atexit
 import itertools
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -29,12 +31,13 @@ class Run:
     def __init__(self) -> None:
         self.made = self.used = next(_clock)
         self.n_running, self.failed = 0, False  # calls in progress; whether the latest one raised
-        self._error_before, self.pid = _uncaught_error(), os.getpid()
+        self.marked, self.pid = False, os.getpid()  # whether `mark_interrupted` followed the latest call
         _runs.append(self)
+        _mark_uncaught_errors()
 
     @contextmanager
     def call(self) -> Iterator[None]:
-        self.used, self.failed, self._error_before = next(_clock), False, _uncaught_error()
+        self.used, self.failed, self.marked = next(_clock), False, False
         self.n_running += 1
         try:
             yield
@@ -57,9 +60,9 @@ class Run:
 
     @property
     def interrupted(self) -> bool:
-        """Whether an uncaught error followed its latest call, or it or a backend used beside it failed."""
+        """Whether it was marked so, or its own latest call or that of a backend used beside it failed."""
         beside = (run for run in _runs if run.made < self.used and self.made < run.used)
-        return self._error_before != _uncaught_error() or any(run.failed for run in beside)
+        return self.marked or any(run.failed for run in beside)
 
     def finish(self) -> list[Path]:
         """Delete the entries that it holds, and return them."""
@@ -68,6 +71,12 @@ class Run:
             entry.unlink(missing_ok=True)
             self.give_up(entry)
         return held
+
+
+def mark_interrupted() -> None:
+    """Declare that the work so far ended in an error, so that the next run resumes from its paid results."""
+    for run in _runs:
+        run.marked = True
 
 
 @contextmanager
@@ -101,9 +110,22 @@ def lives_elsewhere(process: Process | None) -> bool:
     return False
 
 
-def _uncaught_error() -> int:
-    """Identify the last error that reached the top level, of a script or of a notebook's cell."""
-    return id(getattr(sys, "last_value", None))
+@cache
+def _mark_uncaught_errors() -> None:
+    """Call `mark_interrupted` when an error reaches the top of a script, a prompt or a notebook's cell."""
+
+    def marking(report: Callable[..., None]) -> Callable[..., None]:
+        def mark_and_report(*args: Any, **options: Any) -> None:
+            mark_interrupted()
+            report(*args, **options)
+
+        return mark_and_report
+
+    sys.excepthook = marking(sys.excepthook)
+    # A library may replace that hook later, but the interpreter still raises this event.
+    sys.addaudithook(lambda event, _: mark_interrupted() if event == "sys.excepthook" else None)
+    if "IPython" in sys.modules and (shell := sys.modules["IPython"].get_ipython()):
+        shell.showtraceback = marking(shell.showtraceback)  # its events do not see an error under %run
 
 
 @atexit.register

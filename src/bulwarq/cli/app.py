@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import sys
 import traceback
 import warnings
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from typing import Annotated
 
 from typer import Exit, Option, Typer, echo
 
+from bulwarq import backends
 from bulwarq.cli.audit import audit
 from bulwarq.cli.calibrate import calibrate
 from bulwarq.cli.console import say
@@ -61,7 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             _run(arguments)
         except SystemExit as end:
             if end.code not in (None, 0, 1):
-                sys.last_value = end  # as for an uncaught error, so that paid jobs are kept for the next run
+                backends.mark_interrupted()  # so that paid jobs are kept for the next run
             raise
 
 

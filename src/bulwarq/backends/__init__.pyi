@@ -1,0 +1,9 @@
+from .base import Backend as Backend
+from .gradients import Spsa as Spsa
+from .jobs import Cost as Cost
+from .libraries import PennyLane as PennyLane
+from .libraries import Qiskit as Qiskit
+from .names import by_name as by_name
+from .noise import Noise as Noise
+from .runs import mark_interrupted as mark_interrupted
+from .simulator import Simulator as Simulator
