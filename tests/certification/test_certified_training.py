@@ -7,7 +7,7 @@ import bulwarq as bq
 from bulwarq.certification.form import read_form
 from bulwarq.certification.reach import extent
 from bulwarq.certification.recording import local_copy
-from bulwarq.certification.trainable import half_ranges_and_shifts
+from bulwarq.certification.training_bounds import half_ranges_and_shifts
 from bulwarq.defenses import Certified, Lipschitz
 from bulwarq.errors import InputError, UnsupportedError
 from bulwarq.models.outputs import LOGITS
@@ -99,6 +99,18 @@ def test_training_counts_the_same_angle_shift_as_the_proof(wine, n_layers):
     rates = read_form(local_copy(model), x.shape[1:], LOGITS).rates
     assert angle_shift.requires_grad
     assert torch.allclose(angle_shift, extent(ball)[1] @ rates.T.float())
+
+
+def test_rescaling_shrinks_the_slopes_and_keeps_the_angles_at_one_row(wine):
+    model, row = bq.models.reuploading(wine, n_layers=2, init_scale=1.0).double(), wine.x_train[:1].double()
+    angles, rates, moves = model.encode(row)[0], model.feature_rates(), torch.ones_like(row[0])
+    step = model.shift_per_step(moves, 0.01)
+    model.rescalable().rescale_encoding(size=0.25, speed=0.1, around=row)
+    assert torch.allclose(model.encode(row)[0], angles)
+    assert torch.allclose(model.feature_rates(), 0.25 * rates)
+    assert model.shift_per_step(moves, 0.01) == pytest.approx(0.1 * step)
+    model.weight.requires_grad_(False)
+    assert model.rescalable() is None
 
 
 def test_a_refusal_leaves_the_model_as_it_was(wine):

@@ -1,5 +1,5 @@
 from .adversarial import Adversarial as Adversarial
 from .adversarial import Trades as Trades
-from .certified import Certified as Certified
+from .certified_training import Certified as Certified
 from .lipschitz import Lipschitz as Lipschitz
 from .noise import GaussianNoise as GaussianNoise

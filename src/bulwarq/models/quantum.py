@@ -4,7 +4,7 @@ import copy
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Protocol, Self
 
 import torch
 from pydantic import Field
@@ -25,6 +25,22 @@ Encoding = Literal["affine", "amplitude", "other"]
 # Past these sizes nothing could be trained, and a model file that asks for more is refused at once.
 Qubits = Annotated[int, Field(ge=1, le=32)]
 Layers = Annotated[int, Field(ge=1, le=1024)]
+
+
+class Rescalable(Protocol):
+    """A model in which each angle is a trained weight times one scaled feature, plus a bias."""
+
+    def shift_per_step(self, moves: Tensor, learning_rate: float) -> float:
+        """Estimate how much one step of Adam adds to the angle shift of features that move by `moves`."""
+
+    def rescale_encoding(self, *, size: float, speed: float, around: Tensor) -> None:
+        """Multiply the angles' slopes by `size`, and the effect of a training step on them by `speed`.
+
+        The angles stay as they were at the row `around`, [1, features].
+        """
+
+    def set_logit_scale(self, scale: float) -> None:
+        """Make each logit range from -`scale` to `scale`, unless the head is trained."""
 
 
 class QuantumClassifier(Classifier):
@@ -80,6 +96,10 @@ class QuantumClassifier(Classifier):
 
     def feature_rates(self) -> Tensor | None:
         """Return how fast each feature can shift all angles, [1, features], if that is quick to say."""
+        return None
+
+    def rescalable(self) -> Rescalable | None:
+        """Return the means to rescale the encoding before training, if the model has them."""
         return None
 
     def standalone_head(self) -> Callable[[Tensor], Tensor] | None:

@@ -11,8 +11,8 @@ from bulwarq.arguments.settings import Seed, validated
 from bulwarq.data import Dataset, Schema
 from bulwarq.models.base import builder
 from bulwarq.models.layered import Layered, LayeredConfig, default_qubits
-from bulwarq.models.layers import Scaling, is_table
-from bulwarq.models.quantum import Layers, Qubits
+from bulwarq.models.layers import Gain, Scaling, is_table
+from bulwarq.models.quantum import Layers, Qubits, Rescalable
 from bulwarq.models.recipe import Schedule
 
 
@@ -26,6 +26,7 @@ class Reuploading(Layered):
     kind = "reuploading"
     Config = LayeredConfig
     encoding = "affine"
+    front: Scaling
 
     def __init__(self, schema: Schema, config: LayeredConfig) -> None:
         super().__init__(schema, config)
@@ -63,6 +64,23 @@ class Reuploading(Layered):
             * gain.abs()
         )
 
+    def rescalable(self) -> Rescalable | None:
+        return None if self.feature_rates() is None else self
+
+    def shift_per_step(self, moves: Tensor, learning_rate: float) -> float:
+        return learning_rate * len(self.weight) * float((moves * self.front.gain.abs()).mean())
+
+    @torch.no_grad()
+    def rescale_encoding(self, *, size: float, speed: float, around: Tensor) -> None:
+        before = self.angles(self.front(around))
+        self.front.gain.mul_(speed)  # Adam moves every weight at one pace, so only the gain can slow them
+        self.weight.mul_(size / speed)
+        self.bias.add_((before - self.angles(self.front(around)))[0])
+
+    def set_logit_scale(self, scale: float) -> None:
+        if isinstance(self.head, Gain):
+            self.head.factor.fill_(math.copysign(scale, self.head.factor))
+
 
 @builder
 def reuploading(
@@ -90,5 +108,5 @@ def reuploading(
     )
     model = Reuploading(data.schema, config)
     # A column enters many angles, which add up. A narrow spread makes the model start out smooth.
-    model.front.fit(data, spread=0.1)  # type: ignore[operator]
+    model.front.fit(data, spread=0.1)
     return model
