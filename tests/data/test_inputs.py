@@ -65,3 +65,8 @@ def test_a_model_with_bounds_and_no_fills_answers_every_row():
 def test_images_on_another_scale_are_pointed_out():
     images, labels = pictures(30)
     assert "30 rows far outside" in read(images.astype(float), bq.load_data((images, labels)).schema)[1]
+
+
+def test_the_options_of_training_serve_for_rows_without_the_label(birds):
+    schema = bq.load_data(birds, label="class").schema
+    assert sum(map(len, read_inputs(birds.drop(columns="class"), schema, label="class"))) == len(birds)

@@ -1,15 +1,11 @@
 """Bringing any source into the form that a trained model expects."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from bulwarq.arguments.tensors import check_finite
-from bulwarq.data.dataset import check_bounds
-from bulwarq.data.features import Encoder
 from bulwarq.data.labels import NONE
 from bulwarq.data.names import listed
 from bulwarq.data.options import ReadOptions
@@ -17,9 +13,27 @@ from bulwarq.data.pixels import channels_first, resized, unit_pixels
 from bulwarq.data.readers.images import Images
 from bulwarq.data.samples import PIXELS, Samples
 from bulwarq.data.schema import Schema, check_schema
-from bulwarq.data.sources import Source, open_source, source_name
+from bulwarq.data.sources import Opened, Source, open_source, source_name
 from bulwarq.errors import InputError
 from bulwarq.output.text import counted
+
+
+def rows_like(
+    opened: Opened, schema: Schema, options: ReadOptions, name: str, step: int | None
+) -> Iterator[Samples]:
+    """Yield rows in the model's form: whole and with labels, or with a `step`, in pieces and without."""
+    if isinstance(opened, Samples):
+        yield _shaped(opened, schema, name)
+    elif isinstance(opened, Images) and step:
+        for x in opened.pixels(opened.files, schema.input_shape, step):
+            yield _shaped(Samples(x), schema, name)
+    elif isinstance(opened, Images):
+        yield _shaped(opened.labelled(schema.input_shape, None), schema, name)
+    else:
+        from bulwarq.data.tables.model_columns import model_rows
+
+        for table in model_rows(opened, schema, options, labelled=not step):
+            yield table if len(schema.input_shape) == 1 else _shaped(_as_images(table, schema), schema, name)
 
 
 def labelled_like(source: Source, schema: Schema, options: ReadOptions, *, for_training: bool) -> Samples:
@@ -28,12 +42,7 @@ def labelled_like(source: Source, schema: Schema, options: ReadOptions, *, for_t
     opened, name = open_source(source, replace(options, expected=schema.column_names)), source_name(source)
     if isinstance(opened, Samples | Images):
         options.refuse_columns(name)
-        samples = opened.labelled(schema.input_shape, None) if isinstance(opened, Images) else opened
-        samples = shaped(samples, schema, name)
-    else:
-        from bulwarq.data.tables.model_columns import labelled
-
-        samples = with_images(labelled(opened, schema, options), schema, name)
+    (samples,) = rows_like(opened, schema, options, name, None)
     own = samples.require_labels(name)
     labels = own.matched(schema)
     if len(others := own.codes[(labels.codes == NONE) & (own.codes != NONE)]):
@@ -49,17 +58,13 @@ def labelled_like(source: Source, schema: Schema, options: ReadOptions, *, for_t
     return replace(samples, labels=labels).take(labels.codes != NONE)
 
 
-def with_images(table: Samples, schema: Schema, name: str) -> Samples:
-    """Return a table's rows as images if the model takes images, and otherwise as they are."""
-    if len(schema.input_shape) == 1:
-        return table
+def _as_images(table: Samples, schema: Schema) -> Samples:
     x = unit_pixels(table.x) if schema.bounds == PIXELS else table.x
     shape = schema.source_shape if schema.columns else None
-    x = channels_first(x.reshape(len(x), *shape)) if shape else x
-    return shaped(replace(table, x=x), schema, name)
+    return replace(table, x=channels_first(x.reshape(len(x), *shape)) if shape else x)
 
 
-def shaped(samples: Samples, schema: Schema, name: str) -> Samples:
+def _shaped(samples: Samples, schema: Schema, name: str) -> Samples:
     """Take arrays to be the model's features already, or else images to resize as its training ones were."""
     if (source := schema.source_shape) and samples.x.shape[1:] in (source, (source[-1], *source[:-1])):
         samples = resized(samples, schema.input_shape[-2:], name)
@@ -70,11 +75,3 @@ def shaped(samples: Samples, schema: Schema, name: str) -> Samples:
             f"{name} has rows of shape {shape}, but the model takes {wanted}. Give data like its own."
         )
     return replace(samples.as_floats(pixels=schema.bounds == PIXELS), names=())
-
-
-def checked_inputs(samples: Samples, encoder: Encoder, name: str) -> Tensor:
-    """Return the model's inputs, refusing any that are not finite or lie outside its bounds."""
-    inputs = torch.from_numpy(encoder(samples))
-    check_finite(inputs, name)
-    check_bounds(inputs, encoder.schema, name)
-    return inputs

@@ -1,19 +1,19 @@
 """Public data sets that are fetched once, by name."""
 
-import gzip
 import hashlib
 import string
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+from bulwarq.data.bundled import SIGNS
 from bulwarq.data.readers.access import reading
-from bulwarq.data.readers.arrays import parse_idx, read_hdf5, read_idx
+from bulwarq.data.readers.arrays import read_hdf5, read_idx
 from bulwarq.data.readers.parts import Arrays, from_named_arrays
 from bulwarq.data.samples import Samples
-from bulwarq.data.symbols import SIGNS
 from bulwarq.errors import FileError
 from bulwarq.output.files import cache_folder
 
@@ -149,12 +149,9 @@ def _sha256(arrays: Arrays) -> str:
 
 def _read(entry: Download, path: Path) -> Arrays:
     if entry.members:
-        arrays = {}
-        with reading(path, "a zip archive"), zipfile.ZipFile(path) as archive:
-            for member in entry.members:
-                with archive.open(member) as packed, gzip.open(packed) as file:
-                    arrays[member] = parse_idx(file, Path(member).name)
-        return arrays
+        with reading(path, "a zip archive"), zipfile.ZipFile(path) as archive, TemporaryDirectory() as folder:
+            files = [Path(archive.extract(member, folder)) for member in entry.members]
+            return {file.name: read_idx(file)[file.name] for file in files}
     if not entry.arrays_sha256:
         return read_idx(path)
     arrays = read_hdf5(path)

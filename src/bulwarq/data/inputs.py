@@ -1,6 +1,6 @@
 """Rows to predict. Each gets an answer, so that the output lines up with the input."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, islice
 
@@ -9,12 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bulwarq.data.conversion import shaped, with_images
+from bulwarq.arguments.settings import checked
+from bulwarq.data.conversion import rows_like
 from bulwarq.data.features import Encoder
 from bulwarq.data.names import Key, Keys, as_keys, listed
-from bulwarq.data.options import ReadOptions
+from bulwarq.data.options import DecimalMark, ReadOptions
 from bulwarq.data.readers.images import Images
-from bulwarq.data.samples import Samples
 from bulwarq.data.schema import Schema, check_schema
 from bulwarq.data.sources import Source, open_source, source_name
 from bulwarq.output.text import counted
@@ -22,13 +22,14 @@ from bulwarq.output.text import counted
 _CHUNK_VALUES = 2**20
 
 
+@checked
 def read_inputs(
     source: Source,
     schema: Schema,
     *,
     label: Key | None = None,
     ignore: Keys = (),
-    decimal: str | None = None,
+    decimal: DecimalMark | None = None,
     encoding: str | None = None,
 ) -> "Inputs":
     """Open `source` for a model with `schema` to predict: one row for each of its rows, labelled or not.
@@ -47,8 +48,14 @@ class Inputs:
     def __init__(self, source: Source, schema: Schema, options: ReadOptions) -> None:
         self._opened = open_source(source, options)
         self._schema, self._encoder, self._range = schema, Encoder(schema), _TrainingRange(schema)
-        pieces = self._read(source_name(source), options, max(1, _CHUNK_VALUES // schema.n_features))
-        chunks = (torch.from_numpy(self._range.inspected(self._encoder(samples))) for samples in pieces)
+        step = max(1, _CHUNK_VALUES // schema.n_features)
+        chunks = (
+            torch.from_numpy(
+                self._range.inspected(self._encoder(replace(rows, x=rows.x[start : start + step])))
+            )
+            for rows in rows_like(self._opened, schema, options, source_name(source), step)
+            for start in range(0, len(rows.x), step)  # categories can make a chunk of cells many times wider
+        )
         self._chunks = chain(list(islice(chunks, 1)), chunks)  # a wrong file fails before any output
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -64,24 +71,6 @@ class Inputs:
         opened = self._opened
         own = opened.notes(self._schema.input_shape) if isinstance(opened, Images) else opened.notes
         return (*own, *self._encoder.notes(), *self._range.notes())
-
-    def _read(self, name: str, options: ReadOptions, step: int) -> Iterator[Samples]:
-        opened, schema = self._opened, self._schema
-        pieces: Iterable[Samples]
-        if isinstance(opened, Images):
-            pieces = (
-                shaped(Samples(x), schema, name)
-                for x in opened.pixels(opened.files, schema.input_shape, step)
-            )
-        elif isinstance(opened, Samples):
-            pieces = [shaped(opened, schema, name)]
-        else:
-            from bulwarq.data.tables.model_columns import unlabelled
-
-            pieces = (with_images(table, schema, name) for table in unlabelled(opened, schema, options))
-        for samples in pieces:  # categories can make a chunk of cells many times wider
-            for start in range(0, len(samples.x), step):
-                yield replace(samples, x=samples.x[start : start + step])
 
 
 class _TrainingRange:

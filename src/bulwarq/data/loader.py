@@ -9,15 +9,16 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from bulwarq.arguments.settings import Settings, validated
-from bulwarq.data.conversion import checked_inputs, labelled_like
-from bulwarq.data.dataset import Dataset
+from bulwarq.arguments.settings import Settings, checked, validated
+from bulwarq.arguments.tensors import check_finite
+from bulwarq.data.conversion import labelled_like
+from bulwarq.data.dataset import Dataset, check_bounds
 from bulwarq.data.features import Encoder, find_flags, fit_columns
 from bulwarq.data.holdout import held_out_rows, unseen_rows
 from bulwarq.data.labels import NONE, Labels
 from bulwarq.data.limits import check_resolutions
 from bulwarq.data.names import Key, Keys, as_keys, listed, numbered, places
-from bulwarq.data.options import ReadOptions
+from bulwarq.data.options import DecimalMark, ReadOptions
 from bulwarq.data.pixels import resized, table_images
 from bulwarq.data.readers.images import Images
 from bulwarq.data.samples import PIXELS, Mask, Samples
@@ -26,12 +27,11 @@ from bulwarq.data.sources import Source, open_source, source_name
 from bulwarq.errors import InputError
 
 
-class _Options(Settings):
-    seed: NonNegativeInt
-    stratify: bool
+class _Size(Settings):
     image_size: tuple[PositiveInt, PositiveInt] | None
 
 
+@checked
 def load_data(
     source: Source,
     *,
@@ -40,9 +40,9 @@ def load_data(
     keep: Keys = (),
     classes: Keys | None = None,
     fixed: Keys = (),
-    seed: int = 0,
+    seed: NonNegativeInt = 0,
     stratify: bool = True,
-    decimal: str | None = None,
+    decimal: DecimalMark | None = None,
     encoding: str | None = None,
     image_size: int | tuple[int, int] | None = None,
     like: Schema | None = None,
@@ -60,39 +60,36 @@ def load_data(
 
     To train a model further, pass its schema as `like`. No row that it was trained on is then held out.
     """
-    size = (image_size, image_size) if isinstance(image_size, Integral) else image_size
-    options, name = validated(_Options, seed=seed, stratify=stratify, image_size=size), source_name(source)
+    sides = (image_size, image_size) if isinstance(image_size, Integral) else image_size
+    name, size = source_name(source), validated(_Size, image_size=sides).image_size
     expected = [label] if isinstance(label, str) and not label.lstrip("-").isdecimal() else []
     reading = ReadOptions(label, as_keys(ignore), as_keys(keep), decimal, encoding, expected)
     if like is None:
-        samples = _new_samples(source, reading, classes, options.image_size)
+        samples = _new_samples(source, reading, classes, size)
     elif classes is None and image_size is None:
         samples = labelled_like(source, like, reading, for_training=True)
     else:
         raise InputError("A trained model keeps its classes and its image size. Leave those options out.")
     labels, pixels = samples.require_labels(name), samples.holds_pixels
     samples = samples.as_floats(pixels=pixels)
-    test, splits, note = held_out_rows(
-        samples, labels, like.splits if like else (), options.seed, options.stratify, name
-    )
+    test, splits, note = held_out_rows(samples, labels, like.splits if like else (), seed, stratify, name)
     schema = like or _fitted(samples, labels, ~test, pixels, class_subset=classes is not None)
-    x = checked_inputs(samples, encoder := Encoder(schema), name)
-    schema, flagged = _with_fixed(schema, x, fixed)
-    notes = (*samples.notes, *encoder.notes(), *flagged, note, *_rare_classes(labels, test))
+    x, schema, notes = _encoded(samples, schema, fixed, name)
     del samples  # as large as x, which is about to be copied
-    data = _dataset(x, labels, test, schema, name, notes)
+    data = _dataset(x, labels, test, schema, name, (*notes, note, *_rare_classes(labels, test)))
     ranges = [side.flatten().tolist() for side in data.ranges]
     changes = {"ranges": schema.ranges or ranges, "splits": splits}
     return replace(data, schema=validated(Schema, **dict(schema) | changes))
 
 
+@checked
 def load_audit_data(
     source: Source,
     schema: Schema,
     *,
     label: Key | None = None,
     ignore: Keys = (),
-    decimal: str | None = None,
+    decimal: DecimalMark | None = None,
     encoding: str | None = None,
 ) -> Dataset:
     """Read the rows on which to audit a model with `schema`, as the test rows of a `Dataset`.
@@ -105,9 +102,7 @@ def load_audit_data(
     samples = labelled_like(source, schema, options, for_training=False)
     labels = samples.require_labels(name)
     test, note = unseen_rows(samples, labels, schema.splits, name)
-    x = checked_inputs(samples, encoder := Encoder(schema), name)
-    schema, flagged = _with_fixed(schema, x, ())  # format 1 did not mark flags
-    notes = *samples.notes, *encoder.notes(), *flagged
+    x, schema, notes = _encoded(samples, schema, (), name)  # finds the flags of format 1 too
     if not test.any():  # as both parts, so that an audit finds them to be repeats
         y, note = torch.from_numpy(labels.codes), f"{name} holds only rows that may have been trained on."
         return Dataset(x, y, x, y, schema, name, (*notes, note))
@@ -163,8 +158,12 @@ def _fitted(samples: Samples, labels: Labels, train: Mask, pixels: bool, *, clas
     )
 
 
-def _with_fixed(schema: Schema, x: Tensor, fixed: Keys) -> tuple[Schema, list[str]]:
-    """Fix the features that the user marks, every category and every flag. Return a note on the flags."""
+def _encoded(samples: Samples, schema: Schema, fixed: Keys, name: str) -> tuple[Tensor, Schema, list[str]]:
+    """Return the model's inputs, its schema with `fixed`, every category and every flag fixed, and notes."""
+    x = torch.from_numpy((encoder := Encoder(schema))(samples))
+    check_finite(x, name)
+    check_bounds(x, schema, name)
+    notes = [*samples.notes, *encoder.notes()]
     names = schema.feature_names or numbered(schema.n_features)
     if schema.columns and schema.source_shape in (None, schema.input_shape):
         marked = {schema.header[place] for place in places(fixed, schema.header, "column")}
@@ -174,10 +173,12 @@ def _with_fixed(schema: Schema, x: Tensor, fixed: Keys) -> tuple[Schema, list[st
         ]
     else:
         added = places(fixed, names, "feature")
-    flags = sorted(set(find_flags(x.numpy(), schema)).difference(schema.fixed_features))
-    note = f"Read {listed([names[flag] for flag in flags])} as flags of 0 and 1, which attacks leave fixed."
+    if flags := sorted(set(find_flags(x.numpy(), schema)).difference(schema.fixed_features)):
+        notes.append(
+            f"Read {listed([names[i] for i in flags])} as flags of 0 and 1, which attacks leave fixed."
+        )
     features = tuple(sorted({*schema.fixed_features, *added, *flags}))
-    return schema.model_copy(update={"fixed_features": features}), [note] if flags else []
+    return x, schema.model_copy(update={"fixed_features": features}), notes
 
 
 def _rare_classes(labels: Labels, test: Mask) -> list[str]:

@@ -2,9 +2,12 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from bulwarq.data.names import Key
 from bulwarq.errors import InputError, option
+
+DecimalMark = Literal[".", ","]
 
 
 @dataclass(frozen=True)
@@ -17,8 +20,6 @@ class ReadOptions:
     expected: Collection[str] = ()  # names of columns, which mark a row as the header for certain
 
     def __post_init__(self) -> None:
-        if self.decimal not in (None, ".", ","):
-            raise InputError(f"decimal is {self.decimal!r}, but must be '.' or ','.")
         try:
             "a".encode("utf-8" if self.encoding is None else self.encoding)
         except (LookupError, TypeError, ValueError) as error:

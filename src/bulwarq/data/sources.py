@@ -6,9 +6,9 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from bulwarq.data.bundled import BUNDLED
+from bulwarq.data.bundled import BUNDLED, SIGNS
 from bulwarq.data.downloads import DOWNLOADS, downloaded, is_plus_minus
 from bulwarq.data.labels import as_column
 from bulwarq.data.limits import check_bytes
@@ -19,13 +19,13 @@ from bulwarq.data.readers.images import Images, find_images
 from bulwarq.data.readers.memory import as_array, from_memory
 from bulwarq.data.readers.parts import Arrays, from_named_arrays
 from bulwarq.data.samples import Samples
-from bulwarq.data.symbols import SIGNS
 from bulwarq.errors import FileError, InputError
 
 if TYPE_CHECKING:
     from bulwarq.data.tables.table import Table
 
 Source = Any  # a path, a name, a DataFrame, arrays or a torch Dataset
+Opened: TypeAlias = "Samples | Images | Table"
 
 _TEXT = (".csv", ".tsv", ".tab", ".data", ".dat", ".txt")
 _LIBSVM_LINE = re.compile(rb"[-+.\deE]+(\s+\d+:[-+.\deE]+)*")  # a label, and index:value pairs
@@ -39,7 +39,7 @@ def source_name(source: Source) -> str:
     return "data frame" if _is_frame(source) else "arrays"
 
 
-def open_source(source: Source, options: ReadOptions) -> "Samples | Images | Table":
+def open_source(source: Source, options: ReadOptions) -> Opened:
     if isinstance(source, str) and not source:
         raise InputError("The path of the data is empty. Give a file, a folder or a name.")
     if isinstance(source, str | os.PathLike):
@@ -83,7 +83,7 @@ def _open_name(name: str) -> Samples:
     )
 
 
-def _open_path(path: Path, options: ReadOptions) -> "Samples | Images | Table | None":
+def _open_path(path: Path, options: ReadOptions) -> "Opened | None":
     if path.is_dir():
         files, images = _array_files(path), find_images(path)
         in_class_folders = images and any("/" in name for name in images.files)

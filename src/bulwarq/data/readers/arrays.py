@@ -3,7 +3,6 @@
 import math
 import struct
 from collections.abc import Callable
-from gzip import GzipFile
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,18 +19,15 @@ _BLOCK = 2**24
 
 
 def read_idx(path: Path) -> Arrays:
-    with reading(path, "an IDX file"), open_bytes(path) as file:
-        return {path.name: parse_idx(file, path.name)}
-
-
-def parse_idx(file: IO[bytes] | GzipFile, name: str) -> NDArray[Any]:
     """Read MNIST's format: two zero bytes, a type, a rank, the sizes, then big-endian values."""
-    zeros, code, rank = struct.unpack(">HBB", file.read(4))
-    if zeros or code not in _IDX_TYPES:
-        raise ValueError("it does not start like one")
-    shape = struct.unpack(f">{rank}I", file.read(4 * rank))
-    array = _values(file, shape, np.dtype(_IDX_TYPES[code]), name).reshape(shape)
-    return array.swapaxes(1, 2) if rank == 3 and name.startswith("emnist") else array  # stored transposed
+    with reading(path, "an IDX file"), open_bytes(path) as file:
+        zeros, code, rank = struct.unpack(">HBB", file.read(4))
+        if zeros or code not in _IDX_TYPES:
+            raise ValueError("it does not start like one")
+        shape = struct.unpack(f">{rank}I", file.read(4 * rank))
+        array = _values(file, shape, np.dtype(_IDX_TYPES[code]), path.name).reshape(shape)
+    is_transposed = rank == 3 and path.name.startswith("emnist")
+    return {path.name: array.swapaxes(1, 2) if is_transposed else array}
 
 
 def read_npy(path: Path) -> Arrays:
@@ -116,9 +112,7 @@ def _npy(file: IO[bytes], what: str) -> NDArray[Any]:
     return _values(file, shape, dtype, what).reshape(shape, order="F" if fortran else "C")
 
 
-def _values(
-    file: IO[bytes] | GzipFile, shape: tuple[int, ...], dtype: np.dtype[Any], what: str
-) -> NDArray[Any]:
+def _values(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any], what: str) -> NDArray[Any]:
     check_shape(shape, what)
     size, content = math.prod(shape) * dtype.itemsize, bytearray()
     check_bytes(size, what)

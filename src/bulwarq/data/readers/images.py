@@ -2,12 +2,13 @@
 
 import os
 import warnings
+import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +33,7 @@ class Images:
     """The image files under `path`, in natural order. Pixels are read only when asked for."""
 
     path: Path
+    root: Path | zipfile.Path  # what the names in `files` start from
     files: tuple[str, ...]
     others: tuple[str, ...]  # files that are not images
     n_resized: int = field(default=0, init=False)
@@ -66,13 +68,12 @@ class Images:
         if len(shape) < 2 or shape[:-2] not in ((), (1,), (3,)):
             raise InputError(f"{self.path} holds images, but the model takes rows of shape {shape}.")
         check_shape((step, *shape), f"{self.path}, unless {option('image_size')} shrinks it,")
-        with self._opener() as opener:
-            for start in range(0, len(files), step):
-                x = np.empty((len(files[start : start + step]), *shape), np.uint8)
-                for row, name in enumerate(files[start : start + step]):
-                    with self._image(opener, name) as image:
-                        x[row] = self._conformed(image, shape)
-                yield x
+        for start in range(0, len(files), step):
+            x = np.empty((len(files[start : start + step]), *shape), np.uint8)
+            for row, name in enumerate(files[start : start + step]):
+                with self._image(name) as image:
+                    x[row] = self._conformed(image, shape)
+            yield x
 
     def notes(self, shape: tuple[int, ...]) -> list[str]:
         """Say what was resized so far, and what was passed over."""
@@ -86,12 +87,11 @@ class Images:
     def _usual_shape(self, files: Sequence[str], size: tuple[int, int] | None) -> tuple[int, ...]:
         sizes: Counter[tuple[int, int]] = Counter()
         modes = set()
-        with self._opener() as opener:
-            for name in files:
-                with self._image(opener, name) as image:
-                    on_its_side = image.format != "PNG" and image.getexif().get(_ORIENTATION, 1) > 4
-                    sizes[image.size if on_its_side else image.size[::-1]] += 1
-                    modes.add(image.mode)
+        for name in files:
+            with self._image(name) as image:
+                on_its_side = image.format != "PNG" and image.getexif().get(_ORIENTATION, 1) > 4
+                sizes[image.size if on_its_side else image.size[::-1]] += 1
+                modes.add(image.mode)
         size = size or sizes.most_common(1)[0][0]
         return size if modes.issubset(_GREY_MODES) else (3, *size)
 
@@ -112,21 +112,11 @@ class Images:
         return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1).reshape(shape)
 
     @contextmanager
-    def _opener(self) -> Iterator[Callable[[str], IO[bytes]]]:
-        if self.path.is_dir():
-            yield lambda name: (self.path / name).open("rb")
-        elif self.path.suffix.lower() in _SUFFIXES:
-            yield lambda name: self.path.open("rb")
-        else:
-            with open_zip(self.path) as archive:
-                yield archive.open
-
-    @contextmanager
-    def _image(self, opener: Callable[[str], IO[bytes]], name: str) -> Iterator[Any]:
+    def _image(self, name: str) -> Iterator[Any]:
         from PIL import Image
 
         what = f"{quoted(name)} in {self.path}"
-        with reading(what, "an image"), opener(name) as file:
+        with reading(what, "an image"), (self.root / name).open("rb") as file:
             with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
                 image = Image.open(file, formats=_FORMATS)
             if image.width * image.height > MAX_PIXELS:
@@ -139,16 +129,18 @@ class Images:
 
 def find_images(path: Path) -> Images | None:
     """List the images in a folder or a zip, or take a single one. Return None if there are none."""
+    root: Path | zipfile.Path
     if path.is_dir():
-        names = list(_walk(path))
+        root, names = path, list(_walk(path))
     elif path.suffix.lower() == ".zip":
-        with reading(path, "a zip archive"), open_zip(path) as archive:
-            names = [name for name in archive.namelist() if not name.endswith(("/", "\\"))]
+        with reading(path, "a zip archive"):
+            root = zipfile.Path(archive := open_zip(path))
+        names = [name for name in archive.namelist() if not name.endswith(("/", "\\"))]
     else:
-        names = [path.name]
+        root, names = path.parent, [path.name]
     names = sorted((name for name in set(names) if not any(map(is_hidden, _pieces(name)))), key=natural_order)
     files = tuple(name for name in names if name.lower().endswith(_SUFFIXES))
-    return Images(path, files, tuple(sorted(set(names).difference(files)))) if files else None
+    return Images(path, root, files, tuple(sorted(set(names).difference(files)))) if files else None
 
 
 def _walk(root: Path) -> Iterator[str]:

@@ -1,14 +1,14 @@
-"""Delimited text. Python's `csv` looks at the first lines, and Arrow parses the body."""
+"""Delimited text. Arrow parses regular blocks, and Python's `csv` the first lines and all other blocks."""
 
 import csv
 import io
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -76,20 +76,15 @@ def _agreement(lines: list[str], delimiter: str) -> int:
     return max((count for width, count in widths.items() if width > 1), default=0)
 
 
-def _row_pattern(delimiter: str) -> str:
-    cell = f'(?:{_QUOTED}|[^"{delimiter}\n][^{delimiter}\n]*|)'
-    return f"(?>{cell}(?:[{delimiter}]{cell})*\n)"
-
-
 def _blocks(texts: Iterable[str], delimiter: str, path: Path) -> Iterator[Block]:
     """Cut text between rows. Arrow would let a stray quotation mark swallow the rows that follow it."""
-    line, rest = 1, ""
+    line, rest, cell = 1, "", f'(?:{_QUOTED}|[^"{delimiter}\n][^{delimiter}\n]*|)'
     for text in texts:
         text, rest = rest + text, ""
         if '"' in text:
             if delimiter != " " and (' "' in text or '" ' in text):  # nor does it allow spaces around quotes
                 text = re.sub(f"(?<![^{delimiter}\n]) *({_QUOTED}) *(?=[{delimiter}\n])", r"\1", text)
-            rows = re.match(f"{_row_pattern(delimiter)}*", text)
+            rows = re.match(f"(?>{cell}(?:[{delimiter}]{cell})*\n)*", text)
             assert rows  # it may be empty
             text, rest = rows[0], text[rows.end() :]
         first, line = line, line + text.count("\n")
@@ -101,7 +96,7 @@ def _blocks(texts: Iterable[str], delimiter: str, path: Path) -> Iterator[Block]
 
 
 def _rows(block: Block, delimiter: str) -> Iterator[Row]:
-    line, reader = block[0], csv.reader(io.StringIO(block[1]), delimiter=delimiter, skipinitialspace=True)
+    line, reader = block[0], csv.reader(io.StringIO(block[1]), delimiter=delimiter)
     for cells in reader:
         yield line, cells
         line = block[0] + reader.line_num
@@ -109,32 +104,18 @@ def _rows(block: Block, delimiter: str) -> Iterator[Row]:
 
 def _parsed(block: Block, delimiter: str, body: Body) -> Chunk:
     """Read every cell as text, since what a column means is known only at its last row."""
-    (first, text), names, misfits = block, numbered(body.n_cells), {}
-
-    def set_aside(row: Any) -> str:
-        misfits[row.number - 1] = row.text
-        return "skip"
-
-    if "\n\n" in f"\n{text}":  # Arrow would take an empty line for a row of empty cells
-        text = "".join(row if row != "\n" else "\f\n" for row in re.findall(_row_pattern(delimiter), text))
-    content = text.encode()
-    cells = arrow_csv.read_csv(
-        pa.py_buffer(content),
-        arrow_csv.ReadOptions(column_names=names, block_size=len(content) + 1, use_threads=False),
-        arrow_csv.ParseOptions(delimiter=delimiter, newlines_in_values=True, invalid_row_handler=set_aside),
-        arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-    )
-    starts = first + np.arange(len(cells) + len(misfits))
-    if len(starts) != text.count("\n"):  # some cell holds a line break
-        heights = [row.count("\n") for row in re.findall(_row_pattern(delimiter), text)]
-        starts = np.cumsum([first, *heights[:-1]])
-    lines = np.delete(starts, list(misfits))
-    if body.n_cells > body.width and not (blank := blank_rows(cells.select(names[body.width :]))).all():
-        row = int(blank.argmin())
-        body.chunk([(lines[row], [column[row].as_py() for column in cells.columns])])  # which refuses it
-    cells = cells.select(names[: body.width])
-    if rows := [next(_rows((starts[i], row), delimiter)) for i, row in misfits.items() if row.strip()]:
-        fitted = body.chunk(rows)  # those that only have a delimiter too many at the end
-        order = np.argsort(lines := np.concatenate([lines, fitted.lines]))
-        cells, lines = pa.concat_tables([cells, fitted.cells]).take(order), lines[order]
-    return Chunk(cells, lines)
+    (first, text), names = block, numbered(body.n_cells)
+    with suppress(pa.ArrowInvalid):  # some row has another length
+        cells = arrow_csv.read_csv(
+            pa.py_buffer(content := text.encode()),
+            arrow_csv.ReadOptions(column_names=names, block_size=len(content) + 1, use_threads=False),
+            arrow_csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
+            arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        )
+        # Arrow does not say on which line a row starts, so it serves only where each line is a row.
+        if len(cells) == text.count("\n") and blank_rows(cells.select(names[body.width :])).all():
+            return Chunk(cells.select(names[: body.width]), first + np.arange(len(cells)))
+    rows = _rows(block, delimiter)
+    if body.n_cells > 1:  # in a single column, an empty line is an empty cell
+        rows = ((line, row) for line, row in rows if len(row) > 1 or "".join(row).strip())
+    return body.chunk(list(rows))

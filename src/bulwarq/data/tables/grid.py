@@ -40,8 +40,9 @@ class Body:
                     f"{counted(len(cells), 'cell')}, starting {quoted(cells[0])}, but the table has "
                     f"{self.width} columns. Mend it or remove it."
                 )
-        columns = zip(*((cells + [""] * self.width)[: self.width] for _, cells in rows), strict=True)
-        return Chunk(pa.table(list(columns), numbered(self.width)), np.array([line for line, _ in rows]))
+        padded = [cells + [""] * (self.width - len(cells)) for _, cells in rows]
+        columns = [pa.array([cells[place] for cells in padded], pa.string()) for place in range(self.width)]
+        return Chunk(pa.table(columns, numbered(self.width)), np.array([line for line, _ in rows], np.int64))
 
 
 def from_grid(

@@ -1,8 +1,8 @@
 """Reading a table as a trained model expects it."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -18,52 +18,36 @@ from bulwarq.errors import InputError, option
 from bulwarq.output.text import counted
 
 
-def labelled(table: Table, schema: Schema, options: ReadOptions) -> Samples:
-    """Return the model's columns and the labels, for the whole table."""
-    chunk = table.whole()
-    target = table.place(options.label)
-    if (found := _by_name(table, schema, options.ignore)) is None:
-        if target is None and schema.label is None:
-            target = find_label(table, chunk, table.without(options.ignore))
-        found, target = _by_position(table, schema, table.without(options.ignore), target, needs_label=True)
-    elif target is None:
-        target = _finder(table)(schema.label) if schema.label else None
-    if target is None:
-        target = find_label(table, chunk, [place for place in range(len(table.header)) if place not in found])
-    _note_unused(table, schema, {*found, target})
-    labels = read_labels(Cells(table, chunk, target, schema.class_names), for_training=False)
-    samples = _samples(table, chunk, schema, found)
-    if not schema.columns and (gaps := ~np.isfinite(samples.x)).any():
-        index = gaps.any(0).argmax()
-        problem = "is empty or infinite, and this model was not trained with a rule to fill it"
-        Cells(table, chunk, found[index]).refuse(gaps[:, index], problem)
-    del chunk
+def model_rows(table: Table, schema: Schema, options: ReadOptions, *, labelled: bool) -> Iterator[Samples]:
+    """Yield the model's columns: all at once with their labels, or else a chunk at a time."""
+    whole, found = table.whole() if labelled else None, _by_name(table, schema, options.ignore)
+    target = table.place(options.label) if labelled or found is None else None  # rows to predict may lack it
+    if found is None:
+        if whole and target is None and schema.label is None:
+            target = find_label(table, whole, table.without(options.ignore))
+        found, target = _by_position(table, schema, table.without(options.ignore), target, labelled)
+    elif target is None and schema.label:
+        target = _find(Lookup(table.header), schema.label)
+    if whole and target is None:
+        target = find_label(table, whole, [place for place in range(len(table.header)) if place not in found])
+    used, known = {*found, target}, Lookup(schema.header)
+    if new := [name for place, name in enumerate(table.header) if place not in used and known(name) is None]:
+        table.notes.append(f"The model does not read {listed(new)}.")
+    if whole:
+        yield _samples(table, whole, schema, found, target)
+    yield from (_samples(table, chunk, schema, found, None) for chunk in table.chunks if len(chunk.lines))
+    del whole
     free_text()
-    return replace(samples, labels=labels, notes=tuple(table.notes))
-
-
-def unlabelled(table: Table, schema: Schema, options: ReadOptions) -> Iterator[Samples]:
-    """Yield the model's columns, a chunk at a time."""
-    if (found := _by_name(table, schema, options.ignore)) is None:
-        kept, target = table.without(options.ignore), table.place(options.label)
-        found, _ = _by_position(table, schema, kept, target, needs_label=False)
-    _note_unused(table, schema, set(found))
-    return (_samples(table, chunk, schema, found) for chunk in table.chunks if len(chunk.lines))
 
 
 def _wanted(schema: Schema) -> tuple[str, ...]:
     return schema.column_names or tuple(map(unnamed, range(schema.n_features)))
 
 
-def _finder(table: Table) -> Callable[[str], int | None]:
+def _find(lookup: Lookup, name: str) -> int | None:
     """Find a column by name. What we call "column 3", pandas saves as "3"."""
-    lookup = Lookup(table.header)
-
-    def find(name: str) -> int | None:
-        numbered = lookup(name.removeprefix("column ")) if _is_unnamed(name) else None
-        return lookup(name) if numbered is None else numbered
-
-    return find
+    numbered = lookup(name.removeprefix("column ")) if _is_unnamed(name) else None
+    return lookup(name) if numbered is None else numbered
 
 
 def _is_unnamed(name: str) -> bool:
@@ -74,7 +58,7 @@ def _by_name(table: Table, schema: Schema, ignore: Sequence[Key]) -> list[int] |
     """Return where the model's columns are, or None if the table or the model has no names for them."""
     if not table.named:
         return None
-    names, find = _wanted(schema), _finder(table)
+    names, find = _wanted(schema), partial(_find, Lookup(table.header))
     found = [place for name in names if (place := find(name)) is not None]
     if len(set(found)) == len(names):
         if clash := [str(key) for key in ignore if find(str(key)) in found]:
@@ -89,7 +73,7 @@ def _by_name(table: Table, schema: Schema, ignore: Sequence[Key]) -> list[int] |
 
 
 def _by_position(
-    table: Table, schema: Schema, kept: list[int], target: int | None, *, needs_label: bool
+    table: Table, schema: Schema, kept: list[int], target: int | None, needs_label: bool
 ) -> tuple[list[int], int | None]:
     """Take the columns to be the training file's, with or without its label and its unused ones."""
     names, kept = _wanted(schema), [place for place in kept if place != target]
@@ -101,11 +85,8 @@ def _by_position(
         if len(layout) == len(kept) and set(layout) >= set(names):
             where = dict(zip(layout, kept, strict=True))
             absent = [name for name in schema.header if name not in layout]
-            table.notes.append(
-                f"Matched columns by position, as in the training data but without {listed(absent)}."
-                if absent
-                else "Matched columns by position, as in the training data."
-            )
+            less = f" but without {listed(absent)}" if absent else ""
+            table.notes.append(f"Matched columns by position, as in the training data{less}.")
             return [where[name] for name in names], where.get(schema.label or "", target)
     raise InputError(
         f"{table.name} has {counted(len(kept), 'column')} to match by position, but the model reads "
@@ -114,14 +95,10 @@ def _by_position(
     )
 
 
-def _note_unused(table: Table, schema: Schema, used: Collection[int]) -> None:
-    known = Lookup(schema.header)
-    if new := [name for place, name in enumerate(table.header) if place not in used and known(name) is None]:
-        table.notes.append(f"The model does not read {listed(new)}.")
-
-
-def _samples(table: Table, chunk: Chunk, schema: Schema, found: Sequence[int]) -> Samples:
-    names, levels = _wanted(schema), {}
+def _samples(table: Table, chunk: Chunk, schema: Schema, found: Sequence[int], target: int | None) -> Samples:
+    names, levels, labels = _wanted(schema), {}, None
+    if target is not None:
+        labels = read_labels(Cells(table, chunk, target, schema.class_names), for_training=False)
     x = np.empty((len(found), len(chunk.lines)), np.float32)
     for index, place in enumerate(found):
         categories = schema.columns[index].categories if schema.columns else ()
@@ -132,4 +109,7 @@ def _samples(table: Table, chunk: Chunk, schema: Schema, found: Sequence[int]) -
         else:
             with np.errstate(over="ignore"):  # a number too large for float32 counts as infinite
                 x[index] = cells.numbers()
-    return Samples(x.T, names=names, levels=levels, header=table.header)
+        if labels and not schema.columns:
+            problem = "is empty or infinite, and this model was not trained with a rule to fill it"
+            cells.refuse(~np.isfinite(x[index]), problem)
+    return Samples(x.T, labels, notes=tuple(table.notes), names=names, levels=levels)
