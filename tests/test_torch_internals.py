@@ -1,3 +1,5 @@
+import ast
+import copy
 from pkgutil import resolve_name
 
 import pytest
@@ -12,10 +14,28 @@ def test_torch_still_has_the_private_name(name):
     assert resolve_name(name) is not None
 
 
-@pytest.mark.parametrize("package", ["backends", "circuits", "convert", "engine"])
-def test_no_other_module_uses_a_private_name(package):
-    names = [name for path in (SOURCE / package).rglob("*.py") for name in names_used(path, "torch")]
-    assert not [*filter(is_private, names)]
+def test_no_other_module_uses_a_private_name():
+    members = {*dir(torch.Tensor), *dir(torch.nn.Module()), *dir(torch.ops.aten.add.Tensor)}
+    for path in {*SOURCE.rglob("*.py")} - {SOURCE / "torch_internals.py"}:
+        nodes = [
+            node for node in ast.walk(ast.parse(path.read_text("utf-8"))) if isinstance(node, ast.Attribute)
+        ]
+        others = {node.attr for node in nodes if ast.unparse(node.value) != "self"}
+        assert not [*filter(is_private, [*names_used(path, "torch"), *others & members])], path
+
+
+def test_an_operator_still_has_its_schema():
+    add = torch_internals.aten_operator("add_.Tensor")
+    assert torch_internals.is_mutable(add)
+    assert list(torch_internals.parameters_of(add).items())[:2] == [("self", "Tensor"), ("other", "Tensor")]
+    assert torch_internals.aten_operator("add.nonsense") is None
+
+
+def test_a_module_still_keeps_its_children_in_modules():
+    original = torch.nn.Sequential(torch.nn.ReLU())
+    torch_internals.unshare_children(view := copy.copy(original))
+    view[0] = torch.nn.Tanh()
+    assert isinstance(original[0], torch.nn.ReLU)
 
 
 def test_a_func_transform_is_noticed_and_plain_tensors_escape_it():

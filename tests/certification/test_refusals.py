@@ -1,5 +1,8 @@
 """A model whose assumptions fail is refused with the reason, whatever it declares of itself."""
 
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -37,6 +40,11 @@ def without_gradients(x):
         return x + 0
 
 
+def on_another_thread(x):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(torch.relu, x).result()
+
+
 CURVED = {
     "a clamp far from the data": lambda x: x.clamp(max=1e6),
     "a kink": torch.relu,
@@ -46,12 +54,18 @@ CURVED = {
     "a branch": lambda x: x if x.max() < 9 else -x,
     "floor division": lambda x: x.div(0.1, rounding_mode="floor"),
     "NumPy": lambda x: torch.from_numpy(x.detach().numpy() ** 2),
-    "data": lambda x: x.data,
     "half precision": lambda x: x.to(torch.float16).to(x),
     "vmap": lambda x: torch.vmap(torch.tanh)(x),
     "an operator": lambda x: torch.ops.aten.mul.Tensor(self=x, other=x),
     "a view": squared_through_a_view,
-    "no_grad": without_gradients,
+    "a sum of integers": lambda x: x.sum(1, keepdim=True, dtype=torch.long).to(x),
+    "bits": lambda x: x.view(torch.int32)[:, :1].to(x) * 1e-9,
+    "a Python loop": lambda x: x.detach().clone().apply_(abs) + 0 * x,
+    "text": lambda x: 0 * x + len(f"{x}"),
+    "another thread": on_another_thread,
+    "a curve without gradients": lambda x: x + x.data.sin(),
+    "a mask from the input": lambda x: torch.where(x > 0, x, 0),
+    "noise": lambda x: x + 0.1 * torch.randn(x.shape),
 }
 
 
@@ -80,8 +94,11 @@ def test_front_that_is_not_affine(name):
         Apply(lambda x: 1 - (1 - x) / 1),
         nn.Dropout(0.9),
         nn.BatchNorm1d(1, eps=1e-12),
+        Apply(lambda x: x.data),
+        Apply(without_gradients),
+        Apply(lambda x: torch.where(torch.tensor([True]), x, 3 * x)),
     ],
-    ids=["in place", "arithmetic", "dropout", "batch norm"],
+    ids=["in place", "arithmetic", "dropout", "batch norm", "data", "no_grad", "a fixed mask"],
 )
 def test_affine_front_is_accepted_however_it_is_written(front):
     model = rotation(-0.5)
@@ -94,11 +111,13 @@ def test_affine_front_is_accepted_however_it_is_written(front):
 def test_compiled_front_cannot_hide_a_kink():
     model = rotation()
     model.front = torch.jit.trace(nn.ReLU(), torch.ones(1, 1))
-    with pytest.raises(UnsupportedError, match="compiled code"):
+    with pytest.raises(UnsupportedError, match="applies relu"):
         prove_one(model, [0.5], bq.Linf(0.1))
 
 
-@pytest.mark.parametrize("front", [lambda x: x - x.mean(0), lambda x: x + 0.1 * torch.randn(x.shape)])
+@pytest.mark.parametrize(
+    "front", [lambda x: x - x.mean(0), lambda x: x + 0.1 * np.random.default_rng().random()]
+)
 def test_front_that_mixes_rows_or_is_random(front):
     model = rotation()
     model.front = Apply(front)

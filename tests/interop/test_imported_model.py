@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import bulwarq as bq
 from bulwarq.errors import BulwarqError, FileError, UnsupportedError
 from bulwarq.models.declaration import class_logits
-from bulwarq.models.listing import Listing
+from bulwarq.program.listing import Listing
 from bulwarq.storage import model_file
 from bulwarq.training import Objective
 from tests.interop.layers import Wired, layer
@@ -28,6 +28,7 @@ AFFINE = [
     lambda x: nn.functional.pad(x, (1, 1), value=0.5)[:, :3],
     lambda x: torch.einsum("bi,ij->bj", x, torch.arange(9.0).reshape(3, 3) / 9),
     lambda x: x.repeat(1, 2).T[1::2].T,
+    lambda x: torch.where(torch.tensor([True, False, True]), x, 2 * x),
 ]
 CURVED = [lambda x: x * x.flip(1), lambda x: x.abs(), lambda x: 1 / (2 + x**2), lambda x: x.sort().values]
 
@@ -113,6 +114,8 @@ DAMAGE = {
     "endless loop": lambda config: forge_step(
         config, "special_legendre_polynomial_p.n_scalar", {"x": 0}, {"n": 10**18}
     ),
+    "many terms": lambda config: forge_step(config, "mvlgamma", {"self": 0}, {"p": 10**9}),
+    "a write": lambda config: forge_step(config, "add", {"self": 0, "other": 0, "out": 0}, {}),
     "huge kernel": lambda config: forge_step(
         config, "avg_pool2d.default", {"self": 0}, {"kernel_size": [2**21 + 1] * 2, "padding": [2**20] * 2}
     ),

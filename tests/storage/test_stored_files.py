@@ -20,7 +20,7 @@ def test_each_kind_has_a_file_in_the_current_format():
 @pytest.mark.parametrize("path", sorted(HERE.glob("format-*/*.safetensors")), ids=lambda path: path.stem)
 def test_a_stored_file_gives_its_logits(path):
     model, expected = bq.load(path), json.loads(path.with_suffix(".json").read_text())
-    assert model.kind == path.stem
+    assert model.kind == path.stem.partition("-")[0]
     torch.testing.assert_close(
         model(expected["x"]).float(), torch.tensor(expected["logits"]), atol=1e-3, rtol=0
     )

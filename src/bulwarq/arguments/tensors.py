@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import wrap_torch_function
 
 from bulwarq.errors import InputError, RowError
 
@@ -24,6 +25,7 @@ def as_tensor(values: ArrayLike, name: str) -> Tensor:
         raise InputError(f"{name} must be a rectangular array of numbers: {error}") from error
 
 
+@wrap_torch_function(lambda values, name: (values,))  # type: ignore[untyped-decorator]  # so a tracer can skip it
 def check_finite(values: Tensor, name: str) -> None:
     """Refuse NaN and infinity, naming the first row that holds one."""
     values = values.detach()

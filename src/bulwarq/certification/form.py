@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from bulwarq.backends import Simulator
-from bulwarq.certification.recording import Call, jacobian, refusal, trace, without_shots
+from bulwarq.certification.recording import jacobian, refusal, without_shots
 from bulwarq.certification.spectra import slot_spans
+from bulwarq.certification.tracing import affine_program
 from bulwarq.circuits import Circuit
 from bulwarq.models.outputs import Outputs
+from bulwarq.program.listing import INPUT
 
 VALUES_PER_CHUNK = 2**19  # in the largest temporary of a step, so that memory does not grow with the data
 _SPARSE_BELOW = 1 / 16
@@ -56,13 +58,17 @@ class Form:
     @property
     def chunk(self) -> int:
         """How many rows to work on at once."""
-        terms = self.weight._nnz() if self.weight.is_sparse else 0
+        terms = len(self.weight.values()) if self.weight.is_sparse else 0
         return max(VALUES_PER_CHUNK // max(*self.weight.shape, terms), 16)
 
     @cached_property
     def spans(self) -> Tensor:
         """The highest frequency of each part in each angle, [parts, inputs]."""
         return torch.block_diag(*(self.bias.new_tensor([slot_spans(part.circuit)]) for part in self.parts))  # type: ignore[no-any-return]
+
+    @cached_property
+    def transposed(self) -> Tensor:
+        return self.weight.t().coalesce() if self.weight.is_sparse else self.weight.t()
 
     @cached_property
     def magnitudes(self) -> Tensor:
@@ -72,11 +78,11 @@ class Form:
     def rates(self) -> Tensor:
         """How fast each feature can shift each part's angles, or move the amplitudes, [parts, features]."""
         if self.amplitude:
-            return times(torch.ones_like(self.bias)[None], self.weight * self.weight).sqrt()
+            return times(torch.ones_like(self.bias)[None], self.weight.square()).sqrt()
         return times(self.spans, self.magnitudes)
 
     def circuit_inputs(self, rows: Tensor) -> Tensor:
-        return times(rows, self.weight.t()) + self.bias
+        return times(rows, self.transposed) + self.bias
 
     def logits(self, circuit_inputs: Tensor) -> Tensor:
         return sum((part.measure(circuit_inputs) @ part.head.T for part in self.parts), self.offset)
@@ -86,40 +92,56 @@ def times(rows: Tensor, matrix: Tensor) -> Tensor:
     """Return rows @ matrix, where the matrix may be sparse."""
     if not matrix.is_sparse:
         return rows @ matrix
-    (sources, targets), values = matrix._indices(), matrix._values()
+    matrix = matrix.coalesce()  # free, if it is so already
+    (sources, targets), values = matrix.indices(), matrix.values()
     return rows.new_zeros(len(rows), matrix.shape[1]).index_add_(1, targets, rows[:, sources] * values)
 
 
 def read_form(model: nn.Module, shape: torch.Size, outputs: Outputs) -> Form:
     """Return the form of a `local_copy` that takes inputs of `shape`, or refuse it with the reason."""
     n_rows = min(max(VALUES_PER_CHUNK // shape.numel(), 2), 256)
-    with torch.inference_mode(False), torch.enable_grad():
-        x = torch.zeros(n_rows, *shape, dtype=torch.float64, device="cpu", requires_grad=True)
-        calls, logits = trace(copy.deepcopy(model).double(), x)
-        logits = outputs.scores(logits)
-        amplitude = any(call.state is not None and call.state.requires_grad for call in calls)
-        if amplitude and (len(calls) > 1 or any(rows.any() for rows in jacobian(calls[0].angles, x))):
-            raise refusal("it encodes the input in amplitudes, and also in angles or in another circuit")
-        blocks: list[Tensor] = [calls[0].state] if amplitude else [call.angles for call in calls]  # type: ignore[list-item]
-        circuit_inputs, parts, first = torch.cat(blocks, 1).double(), [], 0
-        for call, own in zip(calls, blocks, strict=True):
-            parts.append(_part(call, logits, slice(first, first + own.shape[1]), amplitude))
-            first += own.shape[1]
+    with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"):
+        program, requests = affine_program(copy.deepcopy(model).double(), shape)
+
+        def origin(size: int) -> Tensor:
+            return torch.zeros(n_rows, size, dtype=torch.float64, requires_grad=True)
+
+        x, measured = (
+            origin(shape.numel()),
+            {request.value: origin(request.step.size) for request in requests},
+        )
+        logits = outputs.scores(program.evaluate(program.listing.result, measured))
+        parts, blocks, first = [], [], 0
+        for request in requests:
+            fronts = {
+                name: program.evaluate(operand, {INPUT: x}).unflatten(
+                    1, program.listing.operands[operand].shape
+                )
+                for name, operand in request.step.operands.items()
+            }
+            angles, amplitude = fronts["angles"], request.amplitude
+            several = len(requests) > 1 or request.n_runs > 1
+            if amplitude and (several or any(rows.any() for rows in jacobian(angles[:, 0], x))):
+                raise refusal("it encodes the input in amplitudes, and also in angles or in another circuit")
+            states = fronts["state"][0].detach() if "state" in fronts else request.fixed_state
+            heads = torch.cat([*jacobian(logits, measured[request.value])]).chunk(request.n_runs, 1)
+            varying = fronts["state"] if amplitude else angles
+            blocks.append(varying.flatten(1))
+            for run, head in enumerate(heads):
+                parts.append(
+                    Part(
+                        backend=without_shots(request.backend),
+                        shots=request.backend.shots,
+                        circuit=request.circuit,
+                        observables=request.observables,
+                        head=head,
+                        columns=slice(first, first := first + varying.shape[2]),
+                        fixed_angles=angles[0].detach().clone() if amplitude else None,
+                        fixed_state=None if amplitude or states is None else states[run],
+                    )
+                )
+        circuit_inputs = torch.cat(blocks, 1)
         weight = torch.cat([rows.to_sparse() for rows in jacobian(circuit_inputs, x)]).coalesce()
-    if weight._nnz() >= _SPARSE_BELOW * weight.numel():
+    if len(weight.values()) >= _SPARSE_BELOW * weight.numel():
         weight = weight.to_dense()
-    return Form(weight, circuit_inputs[0].detach().clone(), tuple(parts), logits[0].detach().double())
-
-
-def _part(call: Call, logits: Tensor, columns: slice, amplitude: bool) -> Part:
-    state = None if amplitude or call.state is None else call.state[0]
-    return Part(
-        backend=without_shots(call.backend),
-        shots=call.backend.shots,
-        circuit=call.circuit,
-        observables=call.observables,
-        head=torch.cat([*jacobian(logits, call.answer)]).double(),
-        columns=columns,
-        fixed_angles=call.angles[:1].detach().double() if amplitude else None,
-        fixed_state=state,
-    )
+    return Form(weight, circuit_inputs[0].detach().clone(), tuple(parts), logits[0].detach().clone())

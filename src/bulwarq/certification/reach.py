@@ -71,7 +71,7 @@ def l2_gains(form: Form, stretch: Tensor) -> Tensor:
     gains = (form.rates * stretch).norm(dim=1)  # exact when each angle reads one feature
     if form.weight.is_sparse:
         squares = times(stretch.square()[None], (form.weight * form.weight).t())[0]
-        if (form.weight._indices()[1].bincount() <= 1).all():  # and this when each feature has one angle
+        if (form.weight.indices()[1].bincount() <= 1).all():  # and this when each feature has one angle
             gains = gains.minimum((form.spans.square() @ squares).sqrt())
         return gains  # type: ignore[no-any-return]
     for part, spans in enumerate(form.spans):

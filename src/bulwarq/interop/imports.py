@@ -5,7 +5,7 @@ from typing import Any
 
 from bulwarq.arguments.tensors import ArrayLike
 from bulwarq.data import Dataset
-from bulwarq.interop.importing import Bounds, import_source
+from bulwarq.interop.sources import Bounds, import_source
 from bulwarq.models.imported import Imported
 from bulwarq.output.files import PathLike
 
@@ -24,7 +24,7 @@ def from_pennylane(
     `weights` gives a function's other arguments by name, and they become the model's weights.
     The source is run in eval mode, one sample at a time, and left as it was found.
     """
-    from bulwarq.interop.pennylane_source import pennylane_source
+    from bulwarq.interop.pennylane.source import pennylane_source
 
     return import_source(pennylane_source(module, weights), example, bounds, class_names)
 
@@ -45,7 +45,7 @@ def from_qiskit(
     value. Both take parameters or their names. An observable is one of Qiskit's operators, or a plain
     string with qubit 0 on the left. The default is Z on each qubit. Only a module needs an `example`.
     """
-    from bulwarq.interop.qiskit_source import qiskit_source
+    from bulwarq.interop.qiskit.source import qiskit_source
 
     source = qiskit_source(circuit, inputs, weights, observables)
     return import_source(source, example, bounds, class_names)

@@ -18,6 +18,7 @@ from bulwarq.models.calibration import Calibration
 from bulwarq.models.declaration import Declaration
 from bulwarq.models.projection import Projection, evenly_spaced, value_order
 from bulwarq.models.quantum import Layers, QuantumClassifier, Qubits
+from bulwarq.torch_internals import unshare_children
 
 Rotation = Literal["rz", "rx", "ry"]
 Components = Annotated[int, Field(gt=0, le=4096)]
@@ -129,7 +130,7 @@ class Encoded(QuantumClassifier):
 
     def on(self, backend: Backend) -> Self:
         view = super().on(backend)
-        view._modules = dict(self._modules)
+        unshare_children(view)
         view.head = nn.Sequential(self.calibration.on(backend), *list(self.head.children())[1:])
         view.head.training = self.head.training
         return view

@@ -12,27 +12,28 @@ from torch import Tensor, nn
 from bulwarq.data import Schema
 from bulwarq.errors import InputError, UnsupportedError
 from bulwarq.models.declaration import Declaration
-from bulwarq.models.listing import FIRST_STEP, INPUT, Listing
 from bulwarq.models.outputs import SIGNED_SCORE, Outputs
 from bulwarq.models.probe import probe_outputs
-from bulwarq.models.program import AFFINE, FIXED, Program
-from bulwarq.models.program_steps import CIRCUIT
 from bulwarq.models.quantum import QuantumClassifier
+from bulwarq.program.dependence import Dependences
+from bulwarq.program.listing import FIRST_STEP, INPUT, Listing
+from bulwarq.program.operations import CIRCUIT
+from bulwarq.program.runner import Program
 
 
 class ImportedHead(nn.Module):
     """What the program does after its last circuit."""
 
-    def __init__(self, program: Program, measured: int) -> None:
+    def __init__(self, program: Program, measured: int, *, stands_alone: bool) -> None:
         super().__init__()
         # A bound method keeps the program, and so its weights, from being registered a second time.
         self._evaluate, self._result, self._measured = program.evaluate, program.listing.result, measured
-        self._stands_alone = not program.reads_input(self._result, measured)
+        self._stands_alone = stands_alone
 
     def forward(self, expectations: Tensor) -> Tensor:
         if not self._stands_alone:
             raise UnsupportedError("This model's outputs need its input as well. Call the whole model.")
-        return self._evaluate(self._result, self._measured, expectations)
+        return self._evaluate(self._result, {self._measured: expectations})
 
 
 class Imported(QuantumClassifier):
@@ -57,23 +58,25 @@ class Imported(QuantumClassifier):
         runs = [(n, step) for n, step in enumerate(config.steps, FIRST_STEP) if step.operation == CIRCUIT]
         measured, step = runs[-1]
         run = int(step.options["run"])  # type: ignore[arg-type]
+        dependences = Dependences(config)
+        stands_alone = dependences.of(config.result).sources <= {measured}
         super().__init__(
             schema,
             config,
             front=nn.Identity(),
             circuit=program.circuits[run],
             observables=config.runs[run].observables,
-            head=ImportedHead(program, measured),
+            head=ImportedHead(program, measured, stands_alone=stands_alone),
         )
         self.program = program
         self.single_circuit = len(runs) == 1 and step.size == len(self.observables)
         self._angles, self._state = step.operands["angles"], step.operands.get("state")
-        self._plain = self.single_circuit and not program.reads_input(config.result, measured)
-        angles = program.dependence(self._angles)
+        self._plain = self.single_circuit and stands_alone
+        angles = dependences.of(self._angles)
         if self._plain and self._state is None:
-            self.encoding = "affine" if angles <= AFFINE else "other"
-        elif self._plain and self._state is not None and angles == FIXED:
-            self.encoding = "amplitude" if program.dependence(self._state) <= AFFINE else "other"
+            self.encoding = "other" if angles.curve else "affine"
+        elif self._plain and self._state is not None and not angles.sources:
+            self.encoding = "other" if dependences.of(self._state).curve else "amplitude"
 
     @cached_property
     def outputs(self) -> Outputs:  # type: ignore[override]
@@ -94,15 +97,15 @@ class Imported(QuantumClassifier):
             raise UnsupportedError(
                 "This model runs several circuits for each sample, and this step takes a model with one."
             )
-        return self.program.evaluate(self._angles, INPUT, features)
+        return self.program.evaluate(self._angles, {INPUT: features})
 
     def start(self, features: Tensor) -> Tensor | None:
-        return None if self._state is None else self.program.evaluate(self._state, INPUT, features)
+        return None if self._state is None else self.program.evaluate(self._state, {INPUT: features})
 
     @cached_property
     def _input_slots(self) -> list[int]:
         # Not in the constructor, which must do no work in proportion to sizes that a file merely states.
-        return self.program.varying_elements(self._angles)
+        return Dependences(self.config).varying_elements(self._angles)
 
     def gradient_slots(self, features: Tensor) -> Sequence[int] | None:
         training = self.program.weight.requires_grad and self.config.n_weights
@@ -111,7 +114,7 @@ class Imported(QuantumClassifier):
     def logits(self, rows: Tensor) -> Tensor:
         if self._plain:
             return super().logits(rows)
-        return self.program.evaluate(self.config.result, INPUT, rows, self.backend)
+        return self.program.evaluate(self.config.result, {INPUT: rows}, self.backend)
 
     def source_weights(self) -> dict[str, Tensor]:
         """Return a copy of the current weights under the source's names, to take back after training."""

@@ -21,6 +21,7 @@ from bulwarq.models.encoded import CALIBRATION_ROWS, Encoded, EncodedConfig, cal
 from bulwarq.models.projection import Projection
 from bulwarq.models.quantum import check_backend
 from bulwarq.split.concurrency import measure_together
+from bulwarq.torch_internals import unshare_children
 
 MAX_SHARES = 16
 
@@ -102,7 +103,7 @@ class SplitModel(Classifier):
         backends *= len(self.shares) // len(backends)
         self._check_hosts(backends, allow_same_provider=allow_same_provider)
         view = copy.copy(self)
-        view._modules = dict(self._modules)
+        unshare_children(view)
         view.shares = nn.ModuleList(s.on(b) for s, b in zip(self.shares, backends, strict=True))  # type: ignore[assignment]
         view.get_submodule("shares").training = self.training
         return view

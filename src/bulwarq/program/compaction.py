@@ -1,4 +1,4 @@
-"""Turning a recording into a short listing.
+"""Turning a trace into a short listing.
 
 Code that sets a thousand angles one by one records thousands of scalar calls. Calls that nothing reads
 are dropped, and like calls at the same depth become one step, so a listing grows with the depth of
@@ -12,17 +12,17 @@ import torch
 from torch import Tensor
 
 from bulwarq.circuits import Circuit
-from bulwarq.errors import UnsupportedError
-from bulwarq.interop.recording import PLACE_BITS, Call, Recorder
-from bulwarq.models.listing import CONSTANTS, FIRST_STEP, INPUT, Listing, Operand, Part, Run, Step
-from bulwarq.models.program_steps import CIRCUIT, is_pointwise
+from bulwarq.program.listing import CONSTANTS, FIRST_STEP, INPUT, Instruction, Listing, Operand, Part, Run
+from bulwarq.program.operations import CIRCUIT, is_pointwise
+from bulwarq.program.tracer import PLACE_BITS, Call, Tracer
 
 _PLACE = (1 << PLACE_BITS) - 1
+_NONE = torch.empty(0, dtype=torch.float64, device="cpu")
 
 
-def compact(recorder: Recorder, result: Tensor) -> tuple[Listing, Tensor]:
+def compact(tracer: Tracer, result: Tensor) -> tuple[Listing, Tensor]:
     """Return the listing that computes the tags `result`, and its constants in float64."""
-    calls = dict(enumerate(recorder.calls, FIRST_STEP))
+    calls = dict(enumerate(tracer.calls, FIRST_STEP))
     groups = _groups(_live(calls, result))
     moves = torch.zeros(FIRST_STEP + len(calls), dtype=torch.long)  # added to the tags of each old value
     for value, group in enumerate(groups, FIRST_STEP):
@@ -30,27 +30,30 @@ def compact(recorder: Recorder, result: Tensor) -> tuple[Listing, Tensor]:
         for old in group:
             moves[old] = ((value - old) << PLACE_BITS) + offset
             offset += calls[old].size
-    recorded = torch.tensor(recorder.constants, dtype=torch.float64)
-    constants: list[float] = []
+    recorded = torch.cat([_NONE, *tracer.constants])
+    constants = [_NONE]
+    n_constants = 0
     operands: list[Operand] = []
 
     def add_operand(tags: Tensor, dtype: torch.dtype) -> int:
+        nonlocal n_constants
         tags = tags + moves[tags >> PLACE_BITS]
         fixed = tags >> PLACE_BITS == CONSTANTS
-        numbers = recorded[tags[fixed] & _PLACE].tolist()
-        tags[fixed] = torch.arange(len(numbers)) + len(constants) + (CONSTANTS << PLACE_BITS)
-        constants.extend(numbers)
+        numbers = recorded[tags[fixed] & _PLACE]
+        tags[fixed] = torch.arange(len(numbers)) + n_constants + (CONSTANTS << PLACE_BITS)
+        constants.append(numbers)
+        n_constants += len(numbers)
         operands.append(_operand(tags, dtype))
         return len(operands) - 1
 
     steps = []
     runs: dict[tuple[Circuit, tuple[str, ...]], int] = {}
-    circuits = list(recorder.runs)
+    circuits = list(tracer.runs)
     for group in groups:
         members = [calls[old] for old in group]
         first, options = members[0], members[0].options
         if first.operation == CIRCUIT:
-            options = {"run": runs.setdefault(circuits[options["run"]], len(runs))}
+            options = options | {"run": runs.setdefault(circuits[options["run"]], len(runs))}
         numbers = {
             name: add_operand(
                 torch.cat([m.operands[name][0] for m in members]) if members[1:] else tags, dtype
@@ -60,30 +63,25 @@ def compact(recorder: Recorder, result: Tensor) -> tuple[Listing, Tensor]:
         size = sum(member.size for member in members)
         # Unchecked, since a model may run operations that no file may name.
         steps.append(
-            Step.model_construct(
+            Instruction.model_construct(
                 operation=first.operation, operands=numbers, options=options, output=first.output, size=size
             )
         )
-    if not runs:
-        raise UnsupportedError(
-            "This model's output comes from no quantum circuit, so there is nothing to import. "
-            "Attacks and audits take any torch module as it is."
-        )
     last = add_operand(result.flatten(), torch.float64)
     listing = Listing.model_construct(
-        n_inputs=recorder.n_inputs,
-        weights=tuple((name, tuple(weight.shape)) for name, weight in recorder.weights.items()),
-        n_constants=len(constants),
+        n_inputs=tracer.n_inputs,
+        weights=tuple((name, tuple(weight.shape)) for name, weight in tracer.weights.items()),
+        n_constants=n_constants,
         operands=tuple(operands),
         steps=tuple(steps),
         runs=tuple(Run.of(*run) for run in runs),
         result=last,
     )
-    return listing, torch.tensor(constants, dtype=torch.float64)
+    return listing, torch.cat(constants)
 
 
 def _values(tags: Tensor) -> set[int]:
-    return set((tags >> PLACE_BITS).unique().tolist())
+    return set((tags.flatten() >> PLACE_BITS).unique_consecutive().tolist())
 
 
 def _live(calls: dict[int, Call], result: Tensor) -> dict[int, Call]:
@@ -125,7 +123,7 @@ def _operand(tags: Tensor, dtype: torch.dtype) -> Operand:
     flat = tags.flatten()
     values, order = (flat >> PLACE_BITS).sort(stable=True)
     parts = []
-    for value in values.unique().tolist():
+    for value in values.unique_consecutive().tolist():
         places = flat[order[values == value]] & _PLACE
         if (places.diff() == 1).all():
             parts.append(Part(value=value, size=len(places), start=int(places[0])))

@@ -6,16 +6,15 @@ slicing and joining cost no step, since an operand picks its elements straight f
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import NonNegativeInt, model_validator
+from pydantic import Field, NonNegativeInt, model_validator
 
 from bulwarq.arguments.settings import Settings
 from bulwarq.circuits import Circuit, Operation, Slot, check_observables
 from bulwarq.errors import UnsupportedError
-from bulwarq.models.program_steps import CIRCUIT, LINEAR, is_pointwise, is_storable, operator
-from bulwarq.models.quantum import Qubits
+from bulwarq.program.operations import CIRCUIT, LINEAR, is_pointwise, is_storable, run_operation, short_name
 
 INPUT, WEIGHTS, CONSTANTS, FIRST_STEP = range(4)
 
@@ -44,7 +43,7 @@ class Operand(Settings):
     dtype: Literal["bool", "long"] | None = None  # None is the model's precision
 
 
-class Step(Settings):
+class Instruction(Settings):
     """One operation. `operands` maps argument names to operand numbers, and `options` holds the rest."""
 
     operation: str
@@ -58,15 +57,18 @@ class Step(Settings):
     def _check_operation(cls, given: Any, build: Callable[[Any], Self]) -> Self:
         """Restrict steps that come as data. One that an import has just recorded may run anything."""
         step = build(given)
-        if step is not given and not is_storable(step.operation, {*step.operands, *step.options}):
+        if step is given:
+            return step
+        name = short_name(step.operation)
+        if not is_storable(name, {*step.operands, *step.options}):
             raise ValueError(f"A model file may not hold the operation {step.operation!r:.60} in this form")
-        return step
+        return step.model_copy(update={"operation": name})
 
 
 class Run(Settings):
     """A circuit and what is measured. In `gates`, an angle is a number, or a slot in a list of one."""
 
-    n_qubits: Qubits
+    n_qubits: Annotated[int, Field(ge=1, le=32)]
     gates: tuple[tuple[str, Numbers, tuple[float | tuple[NonNegativeInt], ...]], ...]
     observables: tuple[str, ...]
 
@@ -96,7 +98,7 @@ class Listing(Settings):
     weights: tuple[tuple[str, Numbers], ...]  # the source's name and shape for each
     n_constants: NonNegativeInt
     operands: tuple[Operand, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[Instruction, ...]
     runs: tuple[Run, ...]
     result: NonNegativeInt  # an operand
 
@@ -129,26 +131,27 @@ class Listing(Settings):
         for number, step in enumerate(self.steps):
             try:
                 fits = self._makes_its_size(step)
-            except (RuntimeError, TypeError, LookupError, ArithmeticError, AssertionError, AttributeError):
+            except Exception:  # torch raises many types for arguments that do not fit
                 fits = False
             if not fits:
                 raise ValueError(f"Step {number} of the program does not fit its operands and size")
         return self
 
-    def _makes_its_size(self, step: Step) -> bool:
+    def _makes_its_size(self, step: Instruction) -> bool:
         operands = {name: self.operands[number] for name, number in step.operands.items()}
         sizes = {name: math.prod(operand.shape) for name, operand in operands.items()}
         if step.operation == CIRCUIT:
             n_runs, rest = divmod(step.size, len(self.runs[int(step.options["run"])].observables))  # type: ignore[arg-type]
             return not rest and not any(size % n_runs for size in sizes.values())
         if is_pointwise(step.operation):
-            return set(sizes.values()) == {step.size}
+            terms: Any = step.options.get("p", 1)  # mvlgamma adds so many for each element
+            return set(sizes.values()) == {step.size} and terms * step.size <= MAX_NUMBERS
         if step.operation == LINEAR:  # by hand, as the first call on the meta device loads much of torch
             (n_rows, n_in), (n_out, width) = operands["input"].shape, operands["weight"].shape
             return (width, step.size) == (n_in, n_rows * n_out) and sizes.get("bias", 1) <= step.size
         # These kernels trust what they are given: one for its statistics, the others for their loops.
         per_channel = {size for name, size in sizes.items() if name != "input"}
-        if step.operation == "native_batch_norm.default" and per_channel - {operands["input"].shape[1]}:
+        if step.operation == "native_batch_norm" and per_channel - {operands["input"].shape[1]}:
             return False
         lists = [option for option in step.options.values() if isinstance(option, tuple)]
         if any(abs(number) > _LONGEST_SIDE for option in lists for number in option):
@@ -158,7 +161,7 @@ class Listing(Settings):
             name: torch.empty(0, device="meta").new_empty(o.shape, dtype=getattr(torch, o.dtype or "float"))
             for name, o in operands.items()
         }
-        result = operator(step.operation)(**tensors, **step.options)
+        result = run_operation(step.operation, tensors | step.options)
         results = result if isinstance(result, tuple) else [result]
         return (
             max(map(torch.numel, results)) <= MAX_NUMBERS and results[step.output or 0].numel() == step.size
@@ -181,7 +184,7 @@ class Listing(Settings):
 
     def model_dump(self, **options: Any) -> dict[str, Any]:
         """Describe the program for a model file, or say why no file can hold it."""
-        unknown = sorted({step.operation for step in self.steps if not _fits_a_file(step)})
+        unknown = sorted({short_name(step.operation) for step in self.steps if not _fits_a_file(step)})
         if unknown:
             raise UnsupportedError(
                 f"This model's classical part cannot be stored: no model file may hold {', '.join(unknown)} "
@@ -192,9 +195,9 @@ class Listing(Settings):
         return super().model_dump(**options)
 
 
-def _fits_a_file(step: Step) -> bool:
+def _fits_a_file(step: Instruction) -> bool:
     try:
-        Step(**dict(step))
+        Instruction(**dict(step))
     except ValueError:
         return False
     return True

@@ -16,31 +16,32 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from bulwarq.arguments.tensors import ArrayLike
+from bulwarq.arguments.tensors import check_finite
+from bulwarq.backends.base import StandIn
 from bulwarq.circuits import Circuit
 from bulwarq.errors import UnsupportedError
-from bulwarq.models.listing import CONSTANTS, FIRST_STEP, INPUT, WEIGHTS
-from bulwarq.models.program_steps import CIRCUIT, LINEAR, is_pointwise, operator
+from bulwarq.program.listing import CONSTANTS, FIRST_STEP, INPUT, WEIGHTS
+from bulwarq.program.operations import CIRCUIT, LINEAR, is_pointwise, is_storable, short_name
+from bulwarq.torch_internals import OperatorMode, aten_operator, is_mutable, parameters_of
 
 PLACE_BITS = 32  # a tag is value << PLACE_BITS | place
 
 _MOVES = {
     *("cat", "stack", "clone", "copy", "_to_copy", "repeat", "flip", "roll", "constant_pad_nd"),
-    *("index", "index_select", "index_put", "gather", "im2col"),
+    *("index", "index_select", "index_put", "gather", "im2col", "index_copy", "fill"),
+    *(f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2, 3)),
+    *("upsample_nearest1d", "upsample_nearest3d", *(f"_upsample_nearest_exact{n}d" for n in (1, 2, 3))),
 }
-_MOVED = {"self", "tensors", "src", "values"}  # the arguments that hold what moves
+_MOVED = {"self", "tensors", "src", "source", "values"}  # the arguments that hold what moves
 _SHAPE_ONLY = {
     *("zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "randn_like", "zero"),
     *("new_zeros", "new_ones", "new_empty", "new_full", "new_empty_strided"),
 }
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _LAYOUT = {"dtype", "device", "layout", "memory_format", "pin_memory"}
-_READ_OUT = {
-    *("numpy", "__array__", "__dlpack__", "__reduce_ex__", "tolist", "item"),
-    *("__float__", "__int__", "__bool__", "__index__"),
-}
+# These pass for views, but their elements are not those that the storage held.
+_REINTERPRETING = {"view.dtype", "_neg_view.default", "resize_.default", "resize_as_.default"}
 _BY_VALUE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -55,22 +56,23 @@ class Call:
     output: int | None = None
 
 
-class Recorder:
+class Tracer(StandIn):
     """Collects the calls that lead from a sample and weights to a result. It also stands in as a backend."""
 
-    shots = None
-    provider = None
-    noisy = False
-    device = "recorder"
+    read_outs = frozenset(  # the methods by which a value leaves torch
+        {"numpy", "__array__", "__dlpack__", "__reduce_ex__", "data_ptr", "tolist", "item"}
+        | {"__float__", "__int__", "__bool__", "__index__", "__complex__", "apply_", "map_", "map2_"}
+    )
 
     def __init__(self, sample: Tensor, weights: dict[str, Tensor]) -> None:
         self.n_inputs, self.weights = sample.numel(), weights
         self.calls: list[Call] = []
         self.runs: dict[tuple[Circuit, tuple[str, ...]], int] = {}
-        self.constants: list[float] = []
+        self.constants: list[Tensor] = []
+        self._n_constants = 0
         self._storages: dict[int, tuple[Tensor, Tensor]] = {}  # the tensor keeps its address from reuse
         self._complex: set[int] = set()  # storages that lost their tags by way of complex numbers
-        self._refusal: UnsupportedError | None = None
+        self._refusal: Exception | None = None
         self._write(sample, _fresh(INPUT, sample))
         offset = 0
         for weight in weights.values():
@@ -81,27 +83,21 @@ class Recorder:
     def watching(self) -> Iterator[None]:
         """Record the torch calls that this thread makes inside the block."""
         try:
-            with torch.no_grad(), _Functions(self), _Operators(self):
+            with torch.no_grad(), _Functions(self), OperatorMode(self.apply):
                 yield
         finally:
             if self._refusal:  # even if the watched code caught it, or failed for want of the value
                 raise self._refusal
 
-    def expectations(
-        self,
-        circuit: Circuit,
-        angles: ArrayLike,
-        observables: Sequence[str],
-        *,
-        state: ArrayLike | None = None,
-        wrt: Sequence[int] | None = None,
+    def answer(
+        self, circuit: Circuit, angles: Tensor, observables: tuple[str, ...], state: Any, **options: int
     ) -> Tensor:
         """Record a circuit. Nothing is simulated, since no recording may depend on values."""
         operands = {"angles": angles} if state is None else {"angles": angles, "state": state}
-        run = self.runs.setdefault((circuit, tuple(observables)), len(self.runs))
+        run = self.runs.setdefault((circuit, observables), len(self.runs))
         result = angles.new_zeros(len(angles), len(observables))
-        self._add(CIRCUIT, self._operands(operands), {"run": run}, result)
-        return result  # type: ignore[no-any-return]
+        self._add(CIRCUIT, self._operands(operands), {"run": run, **options}, result)
+        return result
 
     def follows(self, thing: Any) -> bool:
         """Say whether `thing` is, or is a list that holds, a tensor made from the input or the weights."""
@@ -112,62 +108,73 @@ class Recorder:
     def tags(self, tensor: Tensor) -> Tensor:
         """Return the tag of each element. Those of a tensor that is not followed become constants."""
         if self._is_complex(tensor):
-            self.refuse("It computes with complex tensors. Keep its classical part real")
+            self.refuse("computes with complex tensors", "Keep its classical part real")
         if self.follows(tensor):
             return self._view(tensor).clone()
-        tags = _fresh(CONSTANTS, tensor) + len(self.constants)
-        self.constants += tensor.flatten().tolist()
+        tags = _fresh(CONSTANTS, tensor) + self._n_constants
+        self.constants.append(tensor.detach().to("cpu", torch.float64, copy=True).flatten())
+        self._n_constants += tensor.numel()
         return tags
 
-    def refuse(self, reason: str) -> NoReturn:
-        """Stop the import, naming the line of the user's code that was running."""
+    def refuse(self, problem: str, advice: str = "") -> NoReturn:
+        """Stop, since the model does something that cannot be followed."""
+        self._refusal = self._refusal or self.error(problem, advice)
+        raise self._refusal
+
+    def error(self, problem: str, advice: str) -> Exception:
+        """Word a refusal, naming the line of the user's code that was running."""
         libraries = (*map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parents[1]))
         frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(libraries)]
         place = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
-        self._refusal = self._refusal or UnsupportedError(f"Cannot import this model{place}. {reason}.")
-        raise self._refusal
+        return UnsupportedError(f"Cannot import this model{place}. It {problem}. {advice}.")
 
     def refuse_reading(self, name: str) -> NoReturn:
         self.refuse(
-            f"It reads out a value that comes from the input or the weights (through {name}), so the "
-            "circuit's structure or angles may depend on the data in a way that cannot be followed. Use "
-            "torch operations, such as torch.where in place of an if"
+            f"reads out a value that comes from the input or the weights (through {name})",
+            "The circuit's structure or angles may then depend on the data in a way that cannot be followed. "
+            "Use torch operations, such as torch.where in place of an if",
         )
 
     def apply(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Run one ATen operator, and record it if it touches anything followed."""
         name, _, overload = func.__name__.partition(".")
+        if func.__name__ in _REINTERPRETING and self.follows(args):
+            self.refuse_reading(func.__name__)
         aliases = func.is_view or torch.Tag.inplace_view in func.tags or name in _UNDECLARED_VIEWS
         if aliases or name in _SHAPE_ONLY or not self.follows([args, *kwargs.values()]):
             if torch.Tag.nondeterministic_seeded in func.tags and not kwargs.get("generator"):
                 self.refuse(  # one draw would be kept for good, and the check may not notice a mild one
-                    f"It is random even in eval mode (through {name}). Draw only when self.training is set"
+                    f"is random even in eval mode (through {name})", "Draw only when self.training is set"
                 )
             return func(*args, **kwargs)
         if func.namespace != "aten":
-            self.refuse(f"It calls {func}, which is not one of torch's own operators")
+            self.refuse(f"calls {func}", "Use torch's own operators")
+        args = [arg.to_dense() if isinstance(arg, Tensor) and arg.is_sparse else arg for arg in args]
         if self._is_complex([args, *kwargs.values()]):
             return self._lose(func(*args, **kwargs))
-        if func._schema.is_mutable:
-            pure = operator(f"{name.removesuffix('_')}.{overload}") if name.endswith("_") else None
+        if is_mutable(func):
+            pure = aten_operator(f"{name.removesuffix('_')}.{overload}") if name.endswith("_") else None
             if pure is None:
-                self.refuse(f"It writes into a tensor through {func.__name__}. Assign the result instead")
+                self.refuse(f"writes into a tensor through {func.__name__}", "Assign the result instead")
             self._write(args[0], self._converted(self.apply(pure, args, kwargs), args[0].dtype))
             return func(*args, **kwargs)
-        declared = func._schema.arguments
-        named = {argument.name: value for argument, value in zip(declared, args, strict=False)} | kwargs
+        declared = parameters_of(func)
+        named = dict(zip(declared, args, strict=False)) | kwargs
         result = func(*args, **kwargs)
         if self._is_complex(result):
             return self._lose(result)
-        steering = [value for key, value in named.items() if key not in _MOVED]
+        steering = [value for key, value in named.items() if key not in _MOVED and name != "fill"]
         if name in _MOVES and not named.get("accumulate") and not self.follows(steering):
             self._write(result, self._moved(name, func, named, result))
         elif _BY_VALUE & set(func.tags) or self.follows(named.get("indices")):
             self.refuse_reading(name)
         else:
-            for argument in declared:  # as constants, numbers let calls that differ in them be merged
-                if str(argument.type) == "Tensor" and isinstance(named.get(argument.name), int | float):
-                    named[argument.name] = torch.tensor(named[argument.name], dtype=torch.float64)
+            for (
+                key,
+                kind,
+            ) in declared.items():  # as constants, numbers do not keep calls from merging
+                if kind == "Tensor" and isinstance(named.get(key), int | float):
+                    named[key] = torch.tensor(named[key], dtype=torch.float64)
             self._record(func.__name__, named, result)
         return result
 
@@ -189,6 +196,10 @@ class Recorder:
     def _moved(self, name: str, func: Any, named: dict[str, Any], result: Tensor) -> Tensor:
         if name in ("clone", "copy", "_to_copy"):
             return self._converted(named.get("src", named["self"]), result.dtype).expand(result.shape)
+        if name == "fill":
+            value = named["value"]
+            value = value if isinstance(value, Tensor) else torch.tensor(value, dtype=result.dtype)
+            return self._converted(value, result.dtype).expand(result.shape)
         # Tags are exact in float64, which every operator takes. Zero is left to mean padding.
         moved = {key: self._as_floats(value) if key in _MOVED else value for key, value in named.items()}
         filler = self.tags(torch.tensor(moved.pop("value", 0), dtype=torch.float64))
@@ -203,9 +214,9 @@ class Recorder:
     def _converted(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         """Return the tags of `tensor` in another type. A model has one precision, so most casts are free."""
         if dtype == torch.bool != tensor.dtype:
-            tensor = self.apply(operator("ne.Scalar"), (tensor, 0), {})
+            tensor = self.apply(aten_operator("ne.Scalar"), (tensor, 0), {})
         elif tensor.is_floating_point() and not dtype.is_floating_point:
-            tensor = self.apply(operator("trunc.default"), (tensor,), {})
+            tensor = self.apply(aten_operator("trunc.default"), (tensor,), {})
         return self.tags(tensor)
 
     def _record(self, operation: str, named: dict[str, Any], result: Any) -> None:
@@ -217,8 +228,10 @@ class Recorder:
         tensors = {key: value for key, value in named.items() if isinstance(value, Tensor)}
         options = {key: value for key, value in named.items() if key not in tensors and key not in _LAYOUT}
         if self.follows(list(options.values())):
-            self.refuse(f"It passes a list of tensors to {operation}, which cannot be run on a batch")
+            self.refuse(f"passes a list of tensors to {operation}", "That cannot be run on a batch")
         options = {key: tuple(value) if isinstance(value, list) else value for key, value in options.items()}
+        if is_storable(short_name(operation), {*tensors, *options}):
+            operation = short_name(operation)
         operands = self._operands(tensors)
         if is_pointwise(operation) and isinstance(result, Tensor):
             operands = {key: (tags.expand(result.shape).flatten(), t) for key, (tags, t) in operands.items()}
@@ -257,31 +270,24 @@ def _fresh(value: int, like: Tensor) -> Tensor:
     return torch.arange(like.numel()).reshape(like.shape) + (value << PLACE_BITS)
 
 
-class _Operators(TorchDispatchMode):
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.recorder = recorder
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.recorder.apply(func, args, kwargs or {})
-
-
 class _Functions(TorchFunctionMode):
     """Sees the ways out of torch, and the constructors, which no operator reports."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, tracer: Tracer) -> None:
         super().__init__()
-        self.recorder = recorder
+        self.tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name in _READ_OUT and self.recorder.follows(args[0]):
-            self.recorder.refuse_reading(name)
-        if name == "__deepcopy__" and self.recorder.follows(args[0]):
+        if func is check_finite:  # it reads values, but changes none
+            return None
+        if name in self.tracer.read_outs and self.tracer.follows(args):
+            self.tracer.refuse_reading(name)
+        if name == "__deepcopy__" and self.tracer.follows(args[0]):
             return args[0].clone()
-        if name == "new_tensor" and self.recorder.follows(args[1:2]):
+        if name == "new_tensor" and self.tracer.follows(args[1:2]):
             return _stacked(args[1]).to(kwargs.get("dtype") or args[0].dtype, copy=True)
-        if func in (torch.tensor, torch.as_tensor, torch.asarray) and self.recorder.follows(args[:1]):
+        if func in (torch.tensor, torch.as_tensor, torch.asarray) and self.tracer.follows(args[:1]):
             stacked = _stacked(args[0])
             return stacked.to(kwargs.get("dtype") or stacked.dtype, copy=func is torch.tensor)
         return func(*args, **kwargs)

@@ -14,10 +14,10 @@ from bulwarq.arguments.tensors import as_tensor
 from bulwarq.circuits import z_on_each
 from bulwarq.data.names import listed
 from bulwarq.errors import InputError, UnsupportedError
-from bulwarq.interop.importing import Source, trainable
-from bulwarq.interop.patching import standing_in
-from bulwarq.interop.qiskit_network import Network
-from bulwarq.interop.recording import Recorder
+from bulwarq.interop.patches import patched
+from bulwarq.interop.qiskit.network import Network
+from bulwarq.interop.sources import Source, trainable
+from bulwarq.program.tracer import Tracer
 
 with needs_extra("qiskit"):
     from qiskit import QuantumCircuit
@@ -73,19 +73,19 @@ def _circuit_source(circuit: QuantumCircuit, inputs: Any, weights: Any, observab
         )
     network = Network(circuit, names, observables)
     values = {name: torch.tensor(value, dtype=torch.float64) for name, value in pairs}
-    recorders: list[Recorder] = []
+    tracers: list[Tracer] = []
 
     def call(x: Tensor) -> Tensor:
         x = x.reshape(1, x.numel())
         if x.shape[1] != len(features):
             raise ValueError(f"The circuit has {len(features)} inputs.")
-        if recorders:
-            return network.run(x, list(values.values()), recorders[0])
+        if tracers:
+            return network.run(x, list(values.values()), tracers[0])
         return network.run_exactly(x, list(values.values()))
 
     @contextmanager
-    def routed(*recorder: Recorder) -> Iterator[None]:
-        recorders[:] = recorder
+    def routed(*tracer: Tracer) -> Iterator[None]:
+        tracers[:] = tracer
         yield
 
     return Source(call, routed, routed, values, torch.float64, len(features))
@@ -106,16 +106,16 @@ def _module_source(module: nn.Module) -> Source:
         names = [parameter.name for parameter in (*qnn.input_params, *qnn.weight_params)]
         return Network(qnn.circuit, names, list(qnn.observables))
 
-    def routed(recorder: Recorder | None = None) -> Any:
+    def routed(tracer: Tracer | None = None) -> Any:
         def forward(_: Any, connector: Any, input_data: Tensor) -> Tensor:
             network, rows = network_of(connector), torch.atleast_2d(input_data).flatten(0, -2)
-            if recorder is None:
+            if tracer is None:
                 output = network.run_exactly(rows, connector.weight)
             else:
-                output = network.run(rows, connector.weight, recorder)
+                output = network.run(rows, connector.weight, tracer)
             return output.reshape(*input_data.shape[:-1], -1)
 
-        return standing_in(TorchConnector, "forward", forward)
+        return patched(TorchConnector, "forward", forward)
 
     n_inputs = module.neural_network.num_inputs if isinstance(module, TorchConnector) else None
     dtype = next((weight.dtype for weight in module.parameters()), torch.float32)

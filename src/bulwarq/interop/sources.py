@@ -15,12 +15,12 @@ from bulwarq.data import Dataset, Schema
 from bulwarq.data.dataset import as_limits
 from bulwarq.data.names import as_names, numbered
 from bulwarq.errors import BulwarqError, InputError, UnsupportedError
-from bulwarq.interop.compaction import compact
-from bulwarq.interop.recording import Recorder
 from bulwarq.models.imported import Imported
 from bulwarq.models.model_state import evaluating
 from bulwarq.models.outputs import PROBABILITIES
 from bulwarq.models.probe import probe_outputs
+from bulwarq.program.compaction import compact
+from bulwarq.program.tracer import Tracer
 
 Bounds = tuple[ArrayLike, ArrayLike] | None
 
@@ -32,12 +32,12 @@ _FEWEST_CHECKS = 3
 class Source:
     """Torch code from a sample to outputs, whose circuits can be run in two ways.
 
-    Inside `recorded(recorder)` they go to the recorder. Inside `exact()` they run on their own library's
+    Inside `recorded(tracer)` they go to the tracer. Inside `exact()` they run on their own library's
     exact simulator, and never on a device that costs money.
     """
 
     call: Callable[[Tensor], Any]
-    recorded: Callable[[Recorder], AbstractContextManager[Any]]
+    recorded: Callable[[Tracer], AbstractContextManager[Any]]
     exact: Callable[[], AbstractContextManager[Any]]
     weights: dict[str, Tensor] = field(default_factory=dict)
     dtype: torch.dtype | None = None  # None if it follows the input
@@ -79,15 +79,20 @@ def import_source(
 ) -> Imported:
     """Return the source as a model of ours, or refuse it."""
     class_names = as_names(class_names, "class_names")
-    # Inference mode would hide composite operators from the recorder, and leave weights that cannot train.
+    # Inference mode would hide composite operators from the tracer, and leave weights that cannot train.
     with torch.inference_mode(False), torch.no_grad(), evaluating(source.call):
         reading = _choose_reading(source, example)
         sample = reading.rows[0].clone()
-        recorder = Recorder(sample, source.weights)
+        tracer = Tracer(sample, source.weights)
         known = example.schema if isinstance(example, Dataset) else None
 
         def built(output: Tensor) -> Imported:
-            listing, constants = compact(recorder, recorder.tags(output))
+            listing, constants = compact(tracer, tracer.tags(output))
+            if not listing.runs:
+                raise UnsupportedError(
+                    "This model's output comes from no quantum circuit, so there is nothing to import. "
+                    "Attacks and audits take any torch module as it is."
+                )
             model = Imported(_schema(known, sample.shape, len(output), bounds, class_names), listing)
             model.to(sample.device, sample.dtype).eval()
             model.program.constants.copy_(constants)
@@ -95,13 +100,13 @@ def import_source(
                 model.program.weight.copy_(torch.cat([w.flatten().double() for w in source.weights.values()]))
             return model
 
-        with source.recorded(recorder), recorder.watching():
+        with source.recorded(tracer), tracer.watching():
             output = reading.output(source, sample)
         model = built(output)
         _check(model, source, reading)
         outputs = probe_outputs(model, reading.rows)
         if len(output) == 1 and outputs == PROBABILITIES:
-            with recorder.watching():
+            with tracer.watching():
                 output = outputs.scores(output)[0]
             model = built(output)
         model.outputs = outputs

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from bulwarq.arguments.extras import needs_extra
 from bulwarq.arguments.tensors import as_tensor, check_finite
 from bulwarq.errors import InputError, LimitError, UnsupportedError
-from bulwarq.interop.decomposing import decomposed
-from bulwarq.interop.importing import Source, trainable
-from bulwarq.interop.patching import standing_in
-from bulwarq.interop.recording import Recorder
-from bulwarq.interop.tapes import pauli_sums, read_tape, wire_order
+from bulwarq.interop.pennylane.decomposition import decomposed
+from bulwarq.interop.pennylane.internals import patched_qnode_call, patched_state_preparation
+from bulwarq.interop.pennylane.tapes import pauli_sums, read_tape, wire_order
+from bulwarq.interop.sources import Source, trainable
+from bulwarq.program.tracer import Tracer
 
 with needs_extra("pennylane"):
     import pennylane as qml
@@ -34,7 +34,7 @@ def pennylane_source(module: Any, weights: Any) -> Source:
         raise InputError(
             f"from_pennylane takes a TorchLayer or a module with one, not a {type(module).__name__}."
         )
-    exact = partial(standing_in, qml.QNode, "__call__", _call_exactly)
+    exact = partial(patched_qnode_call, _call_exactly)
     if not isinstance(module, nn.Module):
         tensors = _function_weights({} if weights is None else weights)
         return Source(
@@ -119,35 +119,30 @@ def _refusing_collapse(tape: Any) -> Any:
 
 
 @contextmanager
-def _recorded(recorder: Recorder) -> Iterator[None]:
+def _recorded(tracer: Tracer) -> Iterator[None]:
     def call_recorded(call: Any, qnode: Any, *args: Any, **kwargs: Any) -> Any:
-        return call(
-            _placed(qnode, _RecordingDevice(qnode.device.wires, recorder), "backprop"), *args, **kwargs
-        )
+        return call(_placed(qnode, _TracingDevice(qnode.device.wires, tracer), "backprop"), *args, **kwargs)
 
     def prepare(
         original: Any, state: Any, wires: Any, pad_with: Any, normalize: bool, validate_norm: bool
     ) -> Any:
         # PennyLane divides by the norm only if that is not 1, which is a branch on the data. Our
         # backends always divide, and the amplitudes that they are given stay affine for proofs.
-        if not recorder.follows(state):
+        if not tracer.follows(state):
             return original(state, wires, pad_with, normalize, validate_norm)
         state = torch.as_tensor(state)
         return F.pad(state, (0, 2 ** len(qml.wires.Wires(wires)) - state.shape[-1]), value=pad_with or 0)
 
-    with (
-        standing_in(qml.QNode, "__call__", call_recorded),
-        standing_in(qml.StatePrep, "_preprocess", prepare),
-    ):
+    with patched_qnode_call(call_recorded), patched_state_preparation(prepare):
         yield
 
 
-class _RecordingDevice(qml.devices.Device):  # type: ignore[misc]
-    """Hands each tape to the recorder, with every measurement written in Pauli strings."""
+class _TracingDevice(qml.devices.Device):  # type: ignore[misc]
+    """Hands each tape to the tracer, with every measurement written in Pauli strings."""
 
-    def __init__(self, wires: Any, recorder: Recorder) -> None:
+    def __init__(self, wires: Any, tracer: Tracer) -> None:
         super().__init__(wires=wires)
-        self._recorder = recorder
+        self._tracer = tracer
 
     def supports_derivatives(self, execution_config: Any = None, circuit: Any = None) -> bool:
         return True
@@ -158,15 +153,15 @@ class _RecordingDevice(qml.devices.Device):  # type: ignore[misc]
     def _run(self, tape: Any) -> Any:
         try:
             # A fixed start state becomes gates, which leaves the angles' certificates in force.
-            varies = self._recorder.follows([operation.data for operation in tape.operations[:1]])
+            varies = self._tracer.follows([operation.data for operation in tape.operations[:1]])
             tape = decomposed(tape, self.wires, keep_state=varies)
         except qml.exceptions.DeviceError as error:
             raise UnsupportedError(f"The circuit cannot be imported. {error}") from error
         wires = tuple(self.wires or wire_order(tape.wires))
 
-        job = read_tape(tape, wires, torch.float64)
+        circuit_call = read_tape(tape, wires, torch.float64)
         sentences = [_sentences(measurement, wires) for measurement in tape.measurements]
-        values = iter(pauli_sums(job, [s for some in sentences for s in some], self._recorder))
+        values = iter(pauli_sums(circuit_call, [s for some in sentences for s in some], self._tracer))
         results = [
             _combined(measurement, [next(values) for _ in some])
             for measurement, some in zip(tape.measurements, sentences, strict=True)

@@ -20,7 +20,7 @@ with needs_extra("pennylane"):
 
 
 @dataclass(frozen=True)
-class Job:
+class CircuitCall:
     """A tape's operations as a backend takes them. There is one row unless the tape is `batched`."""
 
     circuit: Circuit
@@ -36,7 +36,7 @@ def wire_order(used: Sequence[Hashable]) -> tuple[Hashable, ...]:
     return tuple(sorted(used)) if all(isinstance(wire, int) for wire in used) else tuple(used)  # type: ignore[type-var]
 
 
-def read_tape(tape: Any, wires: tuple[Hashable, ...], dtype: torch.dtype) -> Job:
+def read_tape(tape: Any, wires: tuple[Hashable, ...], dtype: torch.dtype) -> CircuitCall:
     """Gather a decomposed tape's angles and start state, keeping their torch graph."""
     gates, phases, start = [], [], None
     for operation in tape.operations:
@@ -59,17 +59,17 @@ def read_tape(tape: Any, wires: tuple[Hashable, ...], dtype: torch.dtype) -> Job
         blocks = [_block(tensor, ndim, n_rows) for tensor, ndim in tensors] or [torch.empty(n_rows, 0)]
         angles = blocks[0] if len(blocks) == 1 else torch.cat(blocks, 1)
     start = None if start is None else _block(start, 1, n_rows)
-    return Job(circuit, wires, angles.to(dtype), start, phases, batched=bool(sizes))
+    return CircuitCall(circuit, wires, angles.to(dtype), start, phases, batched=bool(sizes))
 
 
-def pauli_sums(job: Job, sentences: Sequence[Any], backend: Backend) -> list[Tensor]:
+def pauli_sums(call: CircuitCall, sentences: Sequence[Any], backend: Backend) -> list[Tensor]:
     """Return the expectation of each of PennyLane's Pauli sentences, from one run of the circuit."""
     words = list(dict.fromkeys(word for sentence in sentences for word in sentence))
-    observables = ["".join(word.get(wire, "I") for wire in job.wires) for word in words]
+    observables = ["".join(word.get(wire, "I") for wire in call.wires) for word in words]
     values = backend.expectations(
-        job.circuit, job.angles, observables or ["I" * len(job.wires)], state=job.start
+        call.circuit, call.angles, observables or ["I" * len(call.wires)], state=call.start
     )
-    values = values if job.batched else values[0]
+    values = values if call.batched else values[0]
     if len(words) == len(sentences) and all(_is_one_word(sentence) for sentence in sentences):
         return list(values.unbind(-1))
     columns = {word: column for column, word in enumerate(words)}

@@ -1,15 +1,16 @@
 """Running a listing on batches. A value that depends on the input is [B, size], and any other is [size]."""
 
+from collections.abc import Container
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bulwarq.backends import Backend
-from bulwarq.models.listing import CONSTANTS, FIRST_STEP, INPUT, WEIGHTS, Listing, Numbers, Step
-from bulwarq.models.program_steps import CIRCUIT, LINEAR, is_affine, is_pointwise, operator
-
-FIXED, AFFINE, CURVED = range(3)  # how a value depends on the input
+from bulwarq.circuits import Circuit
+from bulwarq.program.listing import CONSTANTS, FIRST_STEP, WEIGHTS, Instruction, Listing, Numbers
+from bulwarq.program.operations import CIRCUIT, LINEAR, is_pointwise, run_operation
 
 
 class Program(nn.Module):
@@ -22,12 +23,15 @@ class Program(nn.Module):
         self.listing = listing
         self.weight = nn.Parameter(torch.empty(listing.n_weights), requires_grad=listing.n_weights > 0)
         self.register_buffer("constants", torch.empty(listing.n_constants))
-        self.circuits = [run.circuit() for run in listing.runs]
         self._indices = [[_index(o.order), *(_index(p.picks) for p in o.parts)] for o in listing.operands]
 
-    def evaluate(self, operand: int, given: int, rows: Tensor, backend: Backend | None = None) -> Tensor:
-        """Return an operand as [B, size], where the value numbered `given` is `rows`."""
-        values = {WEIGHTS: self.weight, CONSTANTS: self.constants, given: rows}
+    @cached_property
+    def circuits(self) -> list[Circuit]:
+        return [run.circuit() for run in self.listing.runs]
+
+    def evaluate(self, operand: int, given: dict[int, Tensor], backend: Backend | None = None) -> Tensor:
+        """Return an operand as [B, size], given a batch of some values by their numbers."""
+        values, rows = {WEIGHTS: self.weight, CONSTANTS: self.constants, **given}, next(iter(given.values()))
         for number in self._needed(operand, given):
             step = self.listing.steps[number - FIRST_STEP]
             flat = {name: self._gather(source, values) for name, source in step.operands.items()}
@@ -39,50 +43,12 @@ class Program(nn.Module):
         result = self._gather(operand, values)
         return result.expand(len(rows), result.shape[-1])
 
-    def dependence(self, operand: int) -> int:
-        """Say how an operand depends on the input. A circuit on the way makes it CURVED."""
-        degrees = {INPUT: AFFINE, WEIGHTS: FIXED, CONSTANTS: FIXED}
-
-        def degree(number: int) -> int:
-            read = self.listing.operands[number]
-            highest = max((degrees[part.value] for part in read.parts), default=FIXED)
-            return CURVED if highest and read.dtype else highest
-
-        for number in self._needed(operand, INPUT):
-            step = self.listing.steps[number - FIRST_STEP]
-            each = {name: degree(source) for name, source in step.operands.items()}
-            varying = {name for name in each if each[name]}
-            if step.operation == CIRCUIT or (
-                varying and not is_affine(step.operation, varying, step.options)
-            ):
-                degrees[number] = CURVED
-            else:
-                degrees[number] = max(each.values(), default=FIXED)
-        return degree(operand)
-
-    def reads_input(self, operand: int, given: int) -> bool:
-        """Say whether an operand needs the input even when the value `given` is known."""
-        steps = [self.listing.steps[number - FIRST_STEP] for number in self._needed(operand, given)]
-        read = [operand, *(source for step in steps for source in step.operands.values())]
-        return any(part.value == INPUT for number in read for part in self.listing.operands[number].parts)
-
-    def varying_elements(self, operand: int) -> list[int]:
-        """List the elements of an operand that depend on the input."""
-        varying = {INPUT}
-        for number, step in enumerate(self.listing.steps, FIRST_STEP):
-            operands = [self.listing.operands[source] for source in step.operands.values()]
-            if any(part.value in varying for read in operands for part in read.parts):
-                varying.add(number)
-        read = self.listing.operands[operand]
-        joined = [part.value in varying for part in read.parts for _ in range(part.size)]
-        return [element for element, at in enumerate(read.order or range(len(joined))) if joined[at]]
-
-    def _needed(self, operand: int, given: int) -> list[int]:
+    def _needed(self, operand: int, given: Container[int]) -> list[int]:
         """List the steps that an operand needs, in running order, by the numbers of their values."""
         operands, steps = self.listing.operands, self.listing.steps
         wanted, needed = {part.value for part in operands[operand].parts}, []
         for number in reversed(range(FIRST_STEP, FIRST_STEP + len(steps))):
-            if number in wanted and number != given:
+            if number in wanted and number not in given:
                 needed.append(number)
                 for source in steps[number - FIRST_STEP].operands.values():
                     wanted.update(part.value for part in operands[source].parts)
@@ -106,9 +72,9 @@ class Program(nn.Module):
             flat = flat.index_select(-1, order.to(flat.device))
         return flat if operand.dtype is None else flat.to(getattr(torch, operand.dtype))
 
-    def _run_operator(self, step: Step, flat: dict[str, Tensor], n_rows: int) -> Tensor:
+    def _run_operator(self, step: Instruction, flat: dict[str, Tensor], n_rows: int) -> Tensor:
         def call(tensors: dict[str, Tensor]) -> Tensor:
-            result = operator(step.operation)(**tensors, **step.options)
+            result = run_operation(step.operation, tensors | step.options)
             return result if step.output is None else result[step.output]  # type: ignore[no-any-return]
 
         if is_pointwise(step.operation):
@@ -126,10 +92,12 @@ class Program(nn.Module):
             call = torch.vmap(call, ({name: 0 if name in batched else None for name in flat},))
         return call(shaped).reshape(n_rows, step.size)
 
-    def _run_circuit(self, step: Step, flat: dict[str, Tensor], rows: Tensor, backend: Backend) -> Tensor:
+    def _run_circuit(
+        self, step: Instruction, flat: dict[str, Tensor], rows: Tensor, backend: Backend
+    ) -> Tensor:
         run: Any = step.options["run"]
         circuit, observables = self.circuits[run], self.listing.runs[run].observables
-        n_runs = step.size // len(observables)  # a sample may take several, such as one an image patch
+        n_runs = step.size // len(observables)  # a sample may take several, such as one per image patch
         stacked = {
             name: tensor.expand(len(rows), tensor.shape[-1]).reshape(
                 len(rows) * n_runs, tensor.shape[-1] // n_runs

@@ -1,4 +1,4 @@
-"""Standing in for another library's method while a model is imported."""
+"""Replacing another library's method while a model is imported."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -9,8 +9,8 @@ _LOCK = threading.RLock()
 
 
 @contextmanager
-def standing_in(cls: type, name: str, stand_in: Callable[..., Any]) -> Iterator[None]:
-    """Send this thread's calls of a method to `stand_in(original, *args)`. Other threads notice nothing.
+def patched(cls: type, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Send this thread's calls of a method to `replacement(original, *args)`. Other threads notice nothing.
 
     The class is changed, and not its instances, since a model may reach a circuit through any closure.
     """
@@ -19,7 +19,7 @@ def standing_in(cls: type, name: str, stand_in: Callable[..., Any]) -> Iterator[
 
         def routed(*args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() == thread:
-                return stand_in(original, *args, **kwargs)
+                return replacement(original, *args, **kwargs)
             return original(*args, **kwargs)
 
         setattr(cls, name, staticmethod(routed) if isinstance(held, staticmethod) else routed)

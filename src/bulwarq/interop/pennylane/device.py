@@ -15,8 +15,9 @@ from torch import Tensor
 
 from bulwarq.backends import Simulator
 from bulwarq.errors import InputError, UnsupportedError
-from bulwarq.interop.decomposing import decomposed
-from bulwarq.interop.tapes import Job, pauli_sums, read_tape, wire_order
+from bulwarq.interop.pennylane.decomposition import decomposed
+from bulwarq.interop.pennylane.internals import is_traced_twice
+from bulwarq.interop.pennylane.tapes import CircuitCall, pauli_sums, read_tape, wire_order
 
 _ADJOINT = {"best", "adjoint", "device", "backprop"}
 _PRECISIONS = {np.complex128: torch.float64, np.complex64: torch.float32}
@@ -65,7 +66,7 @@ class BulwarqQubit(qml.devices.Device):  # type: ignore[misc]
             return config if config.gradient_method == "backprop" else _with_method(config, "backprop")
         if config.derivative_order > 1:
             return _with_method(config, qml.gradients.param_shift)
-        if circuit is not None and any(map(_is_traced_twice, circuit.get_parameters(trainable_only=False))):
+        if circuit is not None and any(map(is_traced_twice, circuit.get_parameters(trainable_only=False))):
             raise UnsupportedError(f"A second derivative on {self.name} needs max_diff=2 on the QNode.")
         return _with_method(config, "adjoint")
 
@@ -77,7 +78,7 @@ class BulwarqQubit(qml.devices.Device):  # type: ignore[misc]
         if config.interface == _Interface.TORCH and config.gradient_method == "backprop":
             return tuple(self._run(tape) for tape in circuits)
         if config.interface in _JAX and config.gradient_method == "backprop":
-            from bulwarq.interop.jax_callbacks import traceable_results
+            from bulwarq.interop.pennylane.jax_callbacks import traceable_results
 
             return tuple(traceable_results(tape, self._run_in_numpy, self._vjp) for tape in circuits)
         return tuple(map(self._run_in_numpy, circuits))
@@ -93,25 +94,25 @@ class BulwarqQubit(qml.devices.Device):  # type: ignore[misc]
         tape = decomposed(tape, self.wires)  # for callers of `execute` who skip preprocessing
         used = tape.wires
         wires = tuple(wire for wire in self.wires if wire in used) if self.wires else wire_order(used)
-        job = read_tape(tape, wires or (0,), self._dtype)
+        call = read_tape(tape, wires or (0,), self._dtype)
         sentences = [_pauli_sentence(measurement) for measurement in tape.measurements]
         if tape.shots or not sentences or any(sentence is None for sentence in sentences):
-            return self._measure_state(tape, job)
-        results = pauli_sums(job, sentences, self._simulator)
+            return self._measure_state(tape, call)
+        results = pauli_sums(call, sentences, self._simulator)
         return results[0] if len(results) == 1 else tuple(results)
 
-    def _measure_state(self, tape: Any, job: Job) -> Any:
+    def _measure_state(self, tape: Any, call: CircuitCall) -> Any:
         """Leave all but exact Pauli expectations to PennyLane, which reads them from our final state."""
-        state = self._simulator.states(job.circuit, job.angles, state=job.start)
-        if job.phases:
-            state = state * torch.exp(-1j * sum(job.phases)).reshape(-1, 1)  # type: ignore[arg-type]
-        state = state.reshape(*state.shape[: job.batched], *[2] * len(job.wires))
-        qubits = {wire: qubit for qubit, wire in enumerate(job.wires)}
+        state = self._simulator.states(call.circuit, call.angles, state=call.start)
+        if call.phases:
+            state = state * torch.exp(-1j * sum(call.phases)).reshape(-1, 1)  # type: ignore[arg-type]
+        state = state.reshape(*state.shape[: call.batched], *[2] * len(call.wires))
+        qubits = {wire: qubit for qubit, wire in enumerate(call.wires)}
         measurements = [measurement.map_wires(qubits) for measurement in tape.measurements]
         return qml.devices.qubit.measure_final_state(
             qml.tape.QuantumScript([], measurements, shots=tape.shots),
             state.numpy(force=True).astype(np.complex128) if tape.shots else state,
-            job.batched,
+            call.batched,
             rng=self._rng,
         )
 
@@ -156,11 +157,6 @@ def _with_method(config: Any, method: Any) -> Any:
         use_device_jacobian_product=method == "adjoint",
         grad_on_execution=False,
     )
-
-
-def _is_traced_twice(parameter: Any) -> bool:
-    """Say whether autograd is taking a second derivative, of which a VJP would silently give only a part."""
-    return hasattr(getattr(parameter, "_value", None), "_trace")
 
 
 def _pauli_sentence(measurement: Any) -> Any:

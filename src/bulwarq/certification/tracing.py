@@ -1,0 +1,124 @@
+"""Tracing a model for a proof, and refusing it unless its front and its head are affine."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bulwarq.arguments.tensors import as_tensor
+from bulwarq.backends import Backend
+from bulwarq.backends.base import StandIn
+from bulwarq.certification.recording import refusal
+from bulwarq.circuits import Circuit
+from bulwarq.models.model_state import replaced_backends
+from bulwarq.program.compaction import compact
+from bulwarq.program.dependence import Dependences
+from bulwarq.program.listing import FIRST_STEP, INPUT, Instruction
+from bulwarq.program.operations import CIRCUIT, short_name
+from bulwarq.program.runner import Program
+from bulwarq.program.tracer import Tracer
+
+_FRONT, _HEAD = "its angles or amplitudes are not affine in the input", "its head is not linear"
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """A circuit step of the program. It may run the circuit several times, such as once per patch."""
+
+    value: int
+    step: Instruction
+    backend: Backend
+    circuit: Circuit
+    observables: tuple[str, ...]
+    fixed_state: Tensor | None  # kept out of the program, since it may be complex
+    amplitude: bool  # whether the state varies with the input
+
+    @property
+    def n_runs(self) -> int:
+        return self.step.size // len(self.observables)
+
+
+class _StrictTracer(Tracer):
+    """An import is a new model, which may differ from its source by rounding. A proof is of the source."""
+
+    read_outs = Tracer.read_outs | {"__repr__", "__format__", "storage"}
+
+    def follows(self, thing: Any) -> bool:
+        followed = super().follows(thing)
+        # The weights are frozen, so autograd knows what varies even where the tracer saw nothing.
+        if not followed and isinstance(thing, Tensor) and thing.requires_grad and thing.numel():
+            self.refuse("computes out of sight, in compiled code or on another thread")
+        return followed
+
+    def apply(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.follows([args, *kwargs.values()])
+        result = super().apply(func, args, kwargs)
+        for tensor in result if isinstance(result, list | tuple) else [result]:
+            if super().follows(tensor) and tensor.dtype not in (torch.float32, torch.float64):
+                self.refuse(f"applies {short_name(func.__name__)}, which gives {tensor.dtype}")
+        return result
+
+    def error(self, problem: str, advice: str) -> Exception:
+        return refusal(f"{f'{_HEAD}, or ' if self.runs else ''}{_FRONT} (it {problem})")
+
+
+class _TracedBackend(StandIn):
+    def __init__(self, backend: Backend, tracer: Tracer, requests: list[Any]) -> None:
+        self._backend, self._tracer, self._requests = backend, tracer, requests
+
+    def answer(self, circuit: Circuit, angles: Tensor, observables: tuple[str, ...], state: Any) -> Tensor:
+        state = None if state is None else as_tensor(state, "state").expand(len(angles), -1)
+        fixed, traced = (None, state) if self._tracer.follows(state) else (state, None)
+        zeros = self._tracer.answer(circuit, angles, observables, traced, request=len(self._requests))
+        self._requests.append(
+            (self._backend, circuit, observables, fixed if fixed is None else fixed.clone())
+        )
+        return zeros.requires_grad_().clone()
+
+
+def affine_program(model: nn.Module, shape: torch.Size) -> tuple[Program, list[Request]]:
+    """Trace a frozen float64 model on one input. Return its program, shown to be affine, and its circuits."""
+    sample = torch.zeros(1, *shape, dtype=torch.float64, requires_grad=True).clone()
+    tracer, made = _StrictTracer(sample.detach(), {}), []  # type: ignore[var-annotated]
+    try:
+        with (
+            replaced_backends(model, lambda backend: _TracedBackend(backend, tracer, made)),
+            tracer.watching(),
+            torch.enable_grad(),
+        ):
+            output = model(sample)
+    except RuntimeError as error:
+        raise refusal(f"it does not run on one row in float64 with gradients ({error})") from error
+    listing, constants = compact(tracer, tracer.tags(output))
+    dependences, requests = Dependences(listing), []
+    steps = {
+        step.options["request"]: (value, step)
+        for value, step in enumerate(listing.steps, FIRST_STEP)
+        if step.operation == CIRCUIT
+    }
+    for number, known in enumerate(made):
+        if number not in steps:  # the outputs do not depend on it
+            continue
+        value, step = steps[number]
+        fronts = {name: dependences.of(operand) for name, operand in step.operands.items()}
+        for front in fronts.values():
+            if front.sources - {INPUT}:
+                raise refusal(
+                    "one of its circuits is driven by another, so its angles are not affine in the input"
+                )
+            if front.curve:
+                raise refusal(f"{_FRONT} (it applies {front.curve})")
+        requests.append(
+            Request(value, step, *known, amplitude="state" in fronts and bool(fronts["state"].sources))
+        )  # type: ignore[misc]
+    if not requests:
+        raise refusal("it runs no circuit")
+    head = dependences.of(listing.result)
+    if INPUT in head.sources:
+        raise refusal("its head reads the input as well as the expectations")
+    if head.curve:
+        raise refusal(f"{_HEAD} (it applies {head.curve})")
+    program = Program(listing).double()
+    program.constants.copy_(constants)
+    return program, requests

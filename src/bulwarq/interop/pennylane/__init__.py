@@ -1,0 +1,1 @@
+"""Importing from PennyLane, and the device `bulwarq.qubit`."""

@@ -1,0 +1,21 @@
+"""Every method of PennyLane that an import patches, and every private name that we read.
+
+`tests/interop/test_internals.py` fails under the name of any that an upgrade removes or changes.
+"""
+
+from functools import partial
+from typing import Any
+
+from bulwarq.arguments.extras import needs_extra
+from bulwarq.interop.patches import patched
+
+with needs_extra("pennylane"):
+    import pennylane as qml
+
+patched_qnode_call = partial(patched, qml.QNode, "__call__")
+patched_state_preparation = partial(patched, qml.StatePrep, "_preprocess")
+
+
+def is_traced_twice(parameter: Any) -> bool:
+    """Say whether autograd is taking a second derivative, of which a VJP would silently give only a part."""
+    return hasattr(getattr(parameter, "_value", None), "_trace")

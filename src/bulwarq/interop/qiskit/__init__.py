@@ -1,0 +1,1 @@
+"""Importing from Qiskit and Qiskit Machine Learning."""
