@@ -47,7 +47,7 @@ FUNCTIONS = {
     "whole reductions": lambda x: x.sum() + x.mean() + x.prod() + x.std() + x.var(correction=0) + x.amax(),
     "acosh": lambda x: (x + 1).acosh(),
     "shifts": lambda x: (whole(x) << 2) + (whole(x) >> 1),
-    "frexp": lambda x: torch.ldexp(x.frexp().mantissa, whole(x) // 4),
+    "frexp": lambda x: torch.ldexp(x.frexp().mantissa, whole(x)),
     "gammas": lambda x: (x + 2).mvlgamma(2) + (x + 1).polygamma(1),
     "numbers first": lambda x: 2**x + (1 - x) + 3 / x + 0.7 % x + torch.add(x, x.mT, alpha=3),
     "rounding": lambda x: x.div(0.3, rounding_mode="floor") + x.round(decimals=1),
@@ -72,8 +72,5 @@ FUNCTIONS = {
     ),
     "batch norm": lambda x: F.batch_norm(x, W[:2], W[:2].exp(), W[2:4], W[4:6]),
     "norms": lambda x: F.layer_norm(x, [4], W[:4]) + F.group_norm(x, 1, W[:2], W[:2]) + F.instance_norm(x),
-    **{
-        f"{f.__name__}'": partial(derivative, f)
-        for f in (torch.tanh, torch.sigmoid, F.relu, F.gelu, torch.logit)
-    },
+    **{f"{f.__name__}'": partial(derivative, f) for f in (torch.tanh, torch.sigmoid, F.relu, F.gelu)},
 }

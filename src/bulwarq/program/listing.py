@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import Field, NonNegativeInt, model_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
 
 from bulwarq.arguments.settings import Settings
 from bulwarq.circuits import Circuit, Operation, Slot, check_observables
@@ -46,7 +46,7 @@ class Operand(Settings):
 class Instruction(Settings):
     """One operation. `operands` maps argument names to operand numbers, and `options` holds the rest."""
 
-    operation: str
+    operation: Annotated[str, AfterValidator(short_name)]
     operands: dict[str, NonNegativeInt]
     options: dict[str, bool | int | float | str | tuple[int, ...] | None] = {}  # noqa: RUF012
     output: NonNegativeInt | None = None  # which of several results
@@ -57,12 +57,9 @@ class Instruction(Settings):
     def _check_operation(cls, given: Any, build: Callable[[Any], Self]) -> Self:
         """Restrict steps that come as data. One that an import has just recorded may run anything."""
         step = build(given)
-        if step is given:
-            return step
-        name = short_name(step.operation)
-        if not is_storable(name, {*step.operands, *step.options}):
+        if step is not given and not is_storable(step.operation, {*step.operands, *step.options}):
             raise ValueError(f"A model file may not hold the operation {step.operation!r:.60} in this form")
-        return step.model_copy(update={"operation": name})
+        return step
 
 
 class Run(Settings):

@@ -47,8 +47,8 @@ def _upsample(
     return F.interpolate(x, size, scales, mode, **options)
 
 
-def _backward(function: Callable[..., Tensor], grad_output: Tensor, self: Tensor, **options: Any) -> Any:
-    return torch.func.vjp(partial(function, **options), self)[1](grad_output)[0]
+def _gelu_backward(grad_output: Tensor, self: Tensor, **options: Any) -> Any:
+    return grad_output * torch.func.grad(lambda x: F.gelu(x, **options).sum())(self)
 
 
 _SELF, _SUM, _LAYER = ("self",), ("self other",), ("input bias", "weight bias")
@@ -114,8 +114,7 @@ OPERATIONS: dict[str, Operator] = {
     "threshold_backward": _pointwise(
         lambda g, self, threshold: g * (self > threshold), "grad_output self threshold"
     ),
-    "gelu_backward": _pointwise(partial(_backward, F.gelu), "grad_output self approximate"),
-    "logit_backward": _pointwise(partial(_backward, torch.logit), "grad_output self eps"),
+    "gelu_backward": _pointwise(_gelu_backward, "grad_output self approximate"),
     "sum": Operator(torch.sum, _REDUCTION, _SELF),
     "mean": Operator(torch.mean, _REDUCTION, _SELF),
     "cumsum": Operator(torch.cumsum, "self dim", _SELF),
