@@ -8,10 +8,12 @@ from pathlib import Path
 
 import numpy as np
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import accuracy_score, balanced_accuracy_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import bulwarq as bq
+from bulwarq.data.scored_rows import without_repeats
 
 TABLES = {
     "iris.data": {},
@@ -25,13 +27,16 @@ TABLES = {
 
 
 def accuracies(path, options, seed):
-    """Return the percentage of test rows that our default model and logistic regression get right."""
+    """Return, in percent, our accuracy and our mean over classes, and then those of logistic regression."""
     data = bq.load_data(path, seed=seed, **options)
     model = bq.models.reuploading(data, seed=seed)
-    bq.train(model, data, seed=seed, progress=False)
-    peer = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000)).fit(data.x_train, data.y_train)
-    ours = (model(data.x_test).argmax(1) == data.y_test).double().mean().item()
-    return 100 * ours, 100 * peer.score(data.x_test, data.y_test)
+    balanced = bq.train(model, data, seed=seed, progress=False).balanced
+    regression = LogisticRegression(max_iter=1000, class_weight="balanced" if balanced else None)
+    peer = make_pipeline(StandardScaler(), regression).fit(data.x_train, data.y_train)
+    scored, _ = without_repeats(data)
+    x, y = scored.x_test, scored.y_test
+    answers = model(x).argmax(1), peer.predict(x)
+    return [100 * score(y, own) for own in answers for score in (accuracy_score, balanced_accuracy_score)]
 
 
 def main():
@@ -39,15 +44,17 @@ def main():
     parser.add_argument("folder", type=Path, help=f"holds {', '.join(TABLES)}")
     parser.add_argument("--seeds", type=int, default=5)
     arguments = parser.parse_args()
-    print("| Table | Bulwarq | Logistic regression | Difference at seed 0 | At the worst seed |")
-    print("|---|---|---|---|---|")
+    print("| Table | Bulwarq | Logistic regression | Difference at the worst seed |")
+    print("|---|---|---|---|")
     for name, options in TABLES.items():
-        ours, peer = np.transpose(
+        runs = np.array(
             [accuracies(arguments.folder / name, options, seed) for seed in range(arguments.seeds)]
         )
-        lead = ours - peer
+        ours, ours_by_class, peer, peer_by_class = runs.mean(0)
+        worst, worst_by_class = (runs[:, :2] - runs[:, 2:]).min(0)
         print(
-            f"| `{name}` | {ours.mean():.1f} | {peer.mean():.1f} | {lead[0]:+.1f} | {lead.min():+.1f} |",
+            f"| `{name}` | {ours:.1f} / {ours_by_class:.1f} | {peer:.1f} / {peer_by_class:.1f} "
+            f"| {worst:+.1f} / {worst_by_class:+.1f} |",
             flush=True,
         )
 
