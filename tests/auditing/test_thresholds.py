@@ -10,6 +10,7 @@ from torch import nn
 
 import bulwarq as bq
 from bulwarq.cli import main
+from bulwarq.data.scored_rows import sample_of_test_rows
 from bulwarq.errors import InputError, ThresholdError
 
 RANDOM = np.random.default_rng(0)
@@ -71,9 +72,10 @@ def only_test_rows(data, rows):
     return replace(data, x_test=data.x_test[rows], y_test=data.y_test[rows])
 
 
-def with_flag(data):
+def with_flag(data, odd_code=1):
     """Make the feature that decides the class 1 or -1."""
     x_train, x_test = (torch.stack([x[:, 0].sign(), x[:, 1]], 1) for x in (data.x_train, data.x_test))
+    x_train[-1, 0] = odd_code
     return bq.Dataset.from_arrays(x_train, data.y_train, x_test, data.y_test)
 
 
@@ -89,6 +91,8 @@ def with_flag(data):
         (task(fixed=[0]), None, "no-influence"),
         (task(), bq.L2(0.5, scale=[1e-12, 1]), "no-influence"),
         (with_flag(task()), None, "no-influence"),
+        (with_flag(task(), odd_code=3), None, "no-influence"),
+        (only_test_rows(task(), [*range(300), *[300] * 60]), None, "few-rows"),
         (replace(same := task(), x_test=same.x_train), None, "training-rows"),
     ],
 )
@@ -101,6 +105,20 @@ def test_no_threshold_passes_without_evidence(data, threat, code, tmp_path):
     assert finding.title in audit.save(tmp_path).read_text("utf-8")
     with pytest.raises(ThresholdError, match=finding.title):
         audit.require(min_robust_accuracy=0)
+
+
+def test_copies_of_a_test_row_do_not_narrow_an_interval():
+    once, thrice = (audited(only_test_rows(task(15, 15), [*range(30)] * n)) for n in (1, 3))
+    assert thrice.evaluation.robust_interval == once.evaluation.robust_interval
+
+
+def test_a_sample_with_extra_rare_rows_gives_the_totals_of_the_whole():
+    data, model = task(n_common=950, n_rare=50), above(-9)  # it is right on the rare class alone
+    sample = sample_of_test_rows(data, 40, RANDOM.permutation(1000))
+    evaluation = audited(sample, model=model).evaluation
+    assert [row.n_samples for row in evaluation.per_class] == [20, 20]
+    assert (evaluation.clean_accuracy, evaluation.curve[-1].accuracy) == pytest.approx((0.05, 0.05))
+    assert evaluation.weighting.effective_rows == pytest.approx(1 / (0.95**2 / 20 + 0.05**2 / 20))
 
 
 def test_a_fixed_column_that_hardly_matters_is_no_obstacle():

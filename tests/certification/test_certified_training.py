@@ -139,3 +139,12 @@ def test_plus_minus_with_default_settings(real_data):
     proof = bq.certify(model, data.x_test, data.y_test, threat)
     assert proof.certified_accuracy >= 0.9
     assert proof.clean_accuracy >= 0.94
+
+
+def test_overlapping_classes_with_useless_features_do_not_leave_a_constant_model():
+    y = torch.arange(600) % 2
+    x = torch.randn(600, 3, generator=torch.Generator().manual_seed(0)) + 2.5 * y[:, None] * torch.eye(3)[0]
+    data = bq.load_data((x, y))
+    model, threat = bq.models.reuploading(data), bq.auditing.relative_threat(data.schema)
+    assert not bq.train(model, data, defense=bq.defenses.Certified(threat), epochs=30).collapsed
+    assert bq.certify(model, data.x_test, data.y_test, threat, budget=0).certified_accuracy > 0.5

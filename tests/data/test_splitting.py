@@ -56,6 +56,14 @@ def test_a_supplied_test_part_keeps_its_repeats_until_it_is_scored():
     assert "Left out 11 test rows" in scored.notes[-1]
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_a_small_test_file_is_cleared_of_repeats_if_the_training_file_had_any(seed):
+    x, y = copied_rows(seed, n_rows=500, n_different=1500)
+    data = bq.load_data((x[:400], y[:400]))
+    assert inputs(torch.tensor(x[400:]).float()) & inputs(data.x_train)
+    assert not inputs(load_audit_data((x[400:], y[400:]), data.schema).x_test) & inputs(data.x_train)
+
+
 def test_another_file_loses_the_rows_that_it_shares_by_nature():
     x, y = np.random.default_rng(0).integers(0, 12, (3000, 3)), np.arange(3000) % 2
     data = bq.load_data((x[:1000], y[:1000]))
@@ -67,6 +75,8 @@ def test_another_file_loses_the_rows_that_it_shares_by_nature():
 @pytest.mark.parametrize(("n_rows", "counts"), [(60, [40, 20]), (30, [15, 15]), (900, [873, 27])])
 def test_a_sample_keeps_enough_of_a_rare_class(n_rows, counts):
     x, y = torch.arange(1000.0)[:, None], (torch.arange(1000) % 100 < 3).long()
-    sample = sample_of_test_rows(bq.Dataset.from_arrays(-1 - x, y, x, y), n_rows, seed=0)
+    sample = sample_of_test_rows(
+        bq.Dataset.from_arrays(-1 - x, y, x, y), n_rows, np.random.default_rng(0).permutation(1000)
+    )
     assert sample.y_test.bincount().tolist() == pytest.approx(counts, abs=3 * (n_rows > 100))
     assert sample.y_test.equal(y[sample.x_test[:, 0].long()])

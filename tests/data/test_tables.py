@@ -197,7 +197,7 @@ def test_empty_cells_are_filled_from_training_rows_and_counted(birds, saved):
         ({"BirdID": np.random.default_rng(0).permutation(9000)[:90]}, "only numbers the rows"),
         ({"ring": [f"R{row}x" for row in range(90)]}, "names rows"),
         ({"code": lambda t: t["class"].factorize()[0] * 2.5}, "the label under other names"),
-        ({"latin": lambda t: t["class"].str[::-1].where(t.index > 3)}, "the label under other names"),
+        ({"latin": lambda t: t["class"].str[::-1]}, "the label under other names"),
         ({"owner id": np.random.default_rng(0).integers(0, 90, 90)}, "only numbers the rows"),
         ({"remarks": np.nan}, "it is empty"),
     ],
@@ -292,3 +292,17 @@ def test_real_tables(real_data, name, options, n_rows, n_features, classes):
 def test_the_real_identifier_column_is_pointed_out(real_data):
     data = bq.load_data(real_data / "tables" / "breast-cancer-wisconsin.data", label=10)
     assert "'column 0' looks like an identifier" in notes(data)
+
+
+@pytest.mark.parametrize("mark", ["yes", "1"])
+def test_a_column_of_one_mark_or_nothing_is_a_tick_box(saved, mark):
+    rows = (f"{i * 37 % 101},{mark * (i % 3 == 0)},{'ab'[i % 2]}\n" for i in range(90))
+    data = bq.load_data(saved("age,smoker,label\n" + "".join(rows)))
+    assert data.x_train[:, 1].sum() + data.x_test[:, 1].sum() == 30
+    assert 1 in data.schema.fixed_features
+
+
+def test_a_half_empty_copy_of_the_label_is_no_exact_copy(saved):
+    rows = (f"{i * 37 % 101},{['cat', 'dog', '', ''][i % 4]},{'ab'[i % 2]}\n" for i in range(120))
+    with pytest.raises(InputError, match="keep='pet'"):
+        bq.load_data(saved("age,pet,label\n" + "".join(rows)))

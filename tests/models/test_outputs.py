@@ -52,6 +52,13 @@ def test_the_meaning_follows_from_the_structure_and_not_from_the_rows(model, mea
         assert outputs_of(copy.deepcopy(model), rows).meaning == meaning
 
 
+def test_a_function_is_read_as_the_module_that_it_calls():
+    module = signed()
+    assert outputs_of(lambda x: module(x), X).meaning == "score"
+    assert outputs_of(lambda x: (1 + module(x)) / 2, X).meaning == "probabilities"
+    assert module.w.equal(signed().w)
+
+
 def test_a_probe_leaves_weights_statistics_and_generators_alone_and_runs_once():
     model, calls = nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Softmax(1)), []
     model.register_forward_pre_hook(lambda *_: calls.append(1))

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import bulwarq as bq
 from bulwarq.data import load_audit_data
+from bulwarq.data.scored_rows import without_repeats
 from bulwarq.study.rows import with_test_rows, with_training_rows
 from bulwarq.study.spec import read_spec
 
@@ -113,5 +114,4 @@ def test_rows_split_anew_stay_apart_and_the_model_counts_the_whole_source_as_see
     train = with_training_rows(data, 300, 1).x_train
     assert (len(data.x_test), len(train)) == (1000, 300)
     assert torch.cdist(train.flatten(1), data.x_test.flatten(1), p=1).min() > 0
-    with pytest.raises(bq.BulwarqError, match="only rows that the model may have been trained on"):
-        load_audit_data("digits", data.schema)
+    assert without_repeats(load_audit_data("digits", data.schema))[1]

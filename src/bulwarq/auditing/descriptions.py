@@ -5,6 +5,7 @@ from torch import nn
 from bulwarq.auditing.spans import feature_spans
 from bulwarq.backends import Backend
 from bulwarq.data import Dataset
+from bulwarq.data.scored_rows import different_rows
 from bulwarq.models.declaration import declaration_of
 from bulwarq.output.text import visible
 from bulwarq.results.audit import DataRecord, ModelRecord
@@ -19,6 +20,8 @@ def describe_data(data: Dataset, *, training_rows_scored: bool = False) -> DataR
         feature_names=data.schema.feature_names,
         spans=tuple(feature_spans(data.schema).nan_to_num(0).tolist()),
         notes=tuple(map(visible, data.notes)),
+        class_rows=different_rows(data),
+        n_unknown=data.n_unknown,
         training_rows_scored=training_rows_scored,
     )
 

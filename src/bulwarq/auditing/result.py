@@ -13,7 +13,7 @@ from bulwarq.errors import InputError, ThresholdError, UnsupportedError
 from bulwarq.output.files import AUDIT_PAGE, AUDIT_RECORD, PathLike, all_or_none, write_atomically
 from bulwarq.output.text import visible
 from bulwarq.report import PAGE, RECORD
-from bulwarq.results.audit import AuditRecord, Robustness, Theft
+from bulwarq.results.audit import AuditRecord, DataRecord, Robustness, Theft
 from bulwarq.results.certification import Certification
 from bulwarq.results.evaluation import Evaluation
 from bulwarq.results.finding import Answer
@@ -34,7 +34,7 @@ class Audit(AuditRecord):
         if not isinstance(fields, dict):
             return fields
         if fields.get("format") == 1:
-            fields = fields | {"format": 2, "model": fields.get("robustness", {}).get("model")}
+            fields = _from_format_1(fields)
         layout = {key: kind for section in SECTIONS.values() for key, kind in section.layout.items()}
         return fields | {
             key: TypeAdapter(kind).validate_python(fields.get(key)) for key, kind in layout.items()
@@ -112,3 +112,11 @@ class Audit(AuditRecord):
         return visible("\n".join(map(str, self.answers)))
 
     __str__ = __repr__
+
+
+def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """Fill in what format 2 holds outside the fooling section, which was always there."""
+    fooling = Robustness.model_validate(fields.get("robustness"))
+    counts = {row.name: row.n_samples for row in fooling.evaluation.per_class}
+    data = DataRecord.model_validate(fields.get("data")).model_copy(update={"class_rows": counts})
+    return fields | {"format": 2, "model": fooling.model, "data": data, "robustness": fooling}

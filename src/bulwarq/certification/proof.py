@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from bulwarq.arguments.settings import checked
 from bulwarq.arguments.tensors import ArrayLike, as_tensor
 from bulwarq.attacks import PGD, Judge, Problem, examined
+from bulwarq.attacks.weighting import weighting_of
 from bulwarq.certification.bounds import METHODS
 from bulwarq.certification.branching import Search, default_budget
 from bulwarq.certification.components import find_components
@@ -41,6 +42,7 @@ def certify(
     *,
     budget: NonNegativeInt | None = None,
     confidence: Confidence = 0.99,
+    weights: ArrayLike = None,
     seed: int = 0,
     progress: bool = True,
 ) -> Certification:
@@ -49,6 +51,7 @@ def certify(
     The model's angles or amplitudes must be affine in its input and its head linear. That is checked, and
     any other model raises `UnsupportedError`. `budget` is the circuit runs that branch and bound may spend
     on a row: by default more for small circuits, and 0 turns it off. `confidence` concerns shots alone.
+    `weights` says how much each row counts in the totals.
     """
     x, stated, exact = as_tensor(x, "x").cpu(), local_copy(model), local_copy(model)
     drop_shots(exact)
@@ -56,6 +59,7 @@ def certify(
     with on_cpu, examined(exact, x, seed=seed) as victim, torch.no_grad():
         problem = Problem.of(victim, y, threat, seed=seed)
         victim.check_not_empty()
+        weighting = weighting_of(victim.rows, weights)
         form, ball = read_form(stated, victim.shape, victim.outputs), problem.ball
         unrounded = torch.full(ball.radius.shape, threat.eps, dtype=torch.float64)
         wide = ball.moved_to(ball.centre.double()).resized(unrounded)
@@ -69,6 +73,7 @@ def certify(
         broken = prover.judge.broken
         return Certification(
             threat=ThreatRecord.of(victim.facing(threat)),
+            weighting=weighting,
             labels=problem.goal.labels,
             predictions=victim.predict(victim.rows),
             outcomes=[

@@ -41,6 +41,10 @@ def audit(
     min_robust_accuracy: Annotated[float | None, _threshold("attacked")] = None,
     min_certified_accuracy: Annotated[float | None, _threshold("proved")] = None,
     before: Annotated[str | None, Option(metavar="MODEL", help="An earlier model to compare with.")] = None,
+    training_data: Annotated[
+        str | None,
+        Option(metavar="FILE", help="What the model was trained on, if DATA is a separate test file."),
+    ] = None,
     only: Annotated[
         list[str] | None,
         Option(metavar="SECTION", help="Run just this section, such as fooling or theft. May be repeated."),
@@ -68,7 +72,9 @@ def audit(
     thresholds = given(min_robust_accuracy=min_robust_accuracy, min_certified_accuracy=min_certified_accuracy)
     references = [file_and_function(each) for each in (model, before) if each is not None]
     outputs = {out / PAGE: AUDIT_PAGE, out / RECORD: AUDIT_RECORD}
-    check_outputs(outputs, [data, *(file for file, _ in references)])
+    check_outputs(outputs, [data, training_data, *(file for file, _ in references)])
+
+    import torch
 
     from bulwarq.auditing import relative_threat
     from bulwarq.auditing.entry import chosen_sections
@@ -96,9 +102,11 @@ def audit(
         fixed=fixed,
         classes=classes,
     )
-    loaded = _rows_to_audit(data, models, reading, seed)
+    loaded = _rows_to_audit(data, training_data, models, reading, seed)
     dataset, _ = without_repeats(loaded)
-    dataset = dataset if max_rows is None else sample_of_test_rows(dataset, max_rows, seed)
+    if max_rows is not None:
+        order = torch.randperm(len(dataset.x_test), generator=torch.Generator().manual_seed(seed))
+        dataset = sample_of_test_rows(dataset, max_rows, order.numpy())
     say_notes(dataset.notes[len(loaded.notes) :])
     threat = relative_threat(dataset.schema, **given(eps=eps, norm=norm))
     each = budget and budget // len(models)
@@ -122,13 +130,19 @@ def audit(
         say(f"Passed: {name.removeprefix('min_').replace('_', ' ')} is at least {least:g}.", "green")
 
 
-def _rows_to_audit(source: str, models: list["nn.Module"], reading: dict[str, Any], seed: int) -> "Dataset":
+def _rows_to_audit(
+    source: str, training: str | None, models: list["nn.Module"], reading: dict[str, Any], seed: int
+) -> "Dataset":
     from bulwarq.cli.trained_model import read
     from bulwarq.data import load_audit_data
     from bulwarq.models.declaration import declaration_of
 
     schemas = [each.schema for each in map(declaration_of, models) if each.schema]
     if not declaration_of(models[0]).knows_its_data:
+        if training:
+            raise InputError(
+                "--training-data needs a model that remembers how its data was read. Leave it out."
+            )
         caveat = (
             "This model does not record its training rows. If some of these were among them, they flatter it."
         )
@@ -146,6 +160,11 @@ def _rows_to_audit(source: str, models: list["nn.Module"], reading: dict[str, An
     splits = (split for schema in schemas if schema.class_names == own.class_names for split in schema.splits)
     others = tuple(split for split in splits if (split.fingerprint, split.stratified) not in ways)
     schema = own.model_copy(update={"splits": own.splits + others})
-    data = load_audit_data(source, schema, **reading)
+    data = load_audit_data(training or source, schema, **reading)
+    if training:
+        if not len(data.x_train):
+            raise InputError(f"{training} holds no row that the model is known to have been trained on.")
+        whole = load_audit_data(source, schema.model_copy(update={"splits": ()}), **reading)
+        data = replace(whole, x_train=data.x_train, y_train=data.y_train, schema=data.schema)
     say_notes(data.notes)
     return data

@@ -5,6 +5,7 @@ from itertools import islice
 from typer import echo
 
 import bulwarq as bq
+from bulwarq.arguments import given
 from bulwarq.cli import options
 from bulwarq.cli.console import say_notes
 
@@ -33,7 +34,7 @@ def predict(
     classifier = bq.load(model).requires_grad_(False).to(device_named(device))
     view = placed(classifier, backend, shots, budget, allow_same_provider, seed)
     inputs = read_inputs(
-        data, view.schema, label=label, ignore=ignore or (), decimal=decimal, encoding=encoding
+        data, view.schema, **given(label=label, ignore=ignore, decimal=decimal, encoding=encoding)
     )
     names = view.class_names
     # Only text needs quoting, and the CSV writer would take longer over the numbers than the model does.

@@ -52,7 +52,7 @@ def labelled_like(source: Source, schema: Schema, options: ReadOptions, *, for_t
                 f"The model's classes are {listed(schema.class_names)}, but the data also has {unknown}. "
                 "Remove those rows, or train a new model."
             )
-        samples = samples.noting(
+        samples = replace(samples, n_unknown=0 if schema.class_subset else len(others)).noting(
             f"Left out {counted(len(others), 'row')} of classes that the model was not trained on: {unknown}."
         )
     return replace(samples, labels=labels).take(labels.codes != NONE)

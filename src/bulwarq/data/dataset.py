@@ -26,6 +26,8 @@ class Dataset:
     schema: Schema
     name: str = "arrays"
     notes: tuple[str, ...] = ()  # what the loader decided or changed, in words for the user
+    n_unknown: int = 0  # rows that were left out, since a trained model does not have their class
+    class_weights: Tensor | None = None  # in totals, if the test rows are a sample that favours some classes
 
     @classmethod
     def from_arrays(

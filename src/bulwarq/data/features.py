@@ -15,6 +15,8 @@ from bulwarq.data.schema import Column, Schema
 from bulwarq.errors import InputError, option
 from bulwarq.output.text import counted
 
+_UNTICKED = "(empty)"
+
 
 def fit_columns(samples: Samples, train: Mask) -> tuple[Column, ...]:
     """Find each column's categories, and what will stand in for its empty cells."""
@@ -27,7 +29,14 @@ def fit_columns(samples: Samples, train: Mask) -> tuple[Column, ...]:
             raise InputError(
                 f"Column {quoted(name)} is empty in every training row. Pass {option('ignore', name)}."
             )
-        if levels := samples.levels.get(name):
+        levels = samples.levels.get(name)
+        tick_box = np.isnan(cells[train]).any() and (values == (values[0] if levels else 1)).all()
+        if tick_box:
+            marks = (levels[int(values[0])], _UNTICKED) if levels else ()
+            columns.append(
+                Column(name=name, fill=_UNTICKED if levels else 0, categories=marks, tick_box=True)
+            )
+        elif levels:
             counts = np.bincount(values.astype(np.int64))
             seen = tuple(levels[code] for code in np.flatnonzero(counts))
             columns.append(Column(name=name, fill=levels[counts.argmax()], categories=seen))
@@ -75,7 +84,7 @@ class Encoder:
         for place, (column, cells) in enumerate(zip(self._columns, samples.x.T, strict=True)):
             empty, start = ~np.isfinite(cells), self._starts[place]
             if empty.any():
-                self._empty[place] += np.isnan(cells).sum()
+                self._empty[place] += 0 if column.tick_box else np.isnan(cells).sum()
                 self._infinite[place] += np.isinf(cells).sum()
             if not column.categories:
                 features[:, start] = np.where(empty, column.fill, cells)
@@ -91,6 +100,8 @@ class Encoder:
 
     def notes(self) -> Iterator[str]:
         """Report the counts so far."""
+        if boxes := [column.name for column in self._columns if column.tick_box]:
+            yield f"Read {listed(boxes)} as ticked or not, since each cell holds one mark or nothing."
         for counts, noun in ((self._empty, "empty cell"), (self._infinite, "infinite cell")):
             if counts.any():
                 yield (

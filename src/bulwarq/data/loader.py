@@ -105,8 +105,8 @@ def load_audit_data(
     x, schema, notes = _encoded(samples, schema, (), name)  # finds the flags of format 1 too
     if not test.any():  # as both parts, so that an audit finds them to be repeats
         y, note = torch.from_numpy(labels.codes), f"{name} holds only rows that may have been trained on."
-        return Dataset(x, y, x, y, schema, name, (*notes, note))
-    return _dataset(x, labels, test, schema, name, (*notes, note))
+        return Dataset(x, y, x, y, schema, name, (*notes, note), samples.n_unknown)
+    return replace(_dataset(x, labels, test, schema, name, (*notes, note)), n_unknown=samples.n_unknown)
 
 
 def _new_samples(

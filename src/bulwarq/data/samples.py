@@ -23,6 +23,7 @@ class Samples:
     labels: Labels | None = None
     test: Mask | None = None  # the source's own test part, if it has two
     notes: tuple[str, ...] = ()
+    n_unknown: int = 0  # rows that were left out for their class
     source_shape: tuple[int, ...] | None = None  # of images that were resized, or a table's rows
 
     # For tables only.

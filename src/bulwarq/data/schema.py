@@ -19,6 +19,7 @@ class Column(Settings):
     name: str
     fill: float | str  # stands in for an empty cell: the training rows' median, or commonest category
     categories: tuple[str, ...] = ()
+    tick_box: bool = False  # it holds one mark or nothing, so an empty cell is a value of its own
 
     @property
     def feature_names(self) -> tuple[str, ...]:
@@ -41,7 +42,7 @@ class Split(Settings):
     grouped: bool = False  # whether the source had copies of a row, and they stayed on one side
     n_rows: Annotated[int, Field(ge=0, lt=2**32)] = 0
     marks: Annotated[str, Field(pattern="^([0-9a-f]{2})*$")] = ""  # bits, set by the training rows
-    repeats: Annotated[float, Field(ge=0, le=1)] = 0  # stored by format 1, and no longer read
+    repeats: Annotated[float, Field(ge=0, le=1)] = 0  # the fraction of rows that have a copy in the file
     outline: tuple[tuple[float, float, float], ...] = ()  # of a few features: mean, deviation and digits
 
     @property

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bulwarq.data.dataset import Dataset
-from bulwarq.data.hashes import row_hashes
+from bulwarq.data.hashes import Words, row_hashes
 from bulwarq.output.text import counted
 
 ROWS_PER_CLASS = 20  # that a sample keeps of a rare class, where there is room
@@ -16,10 +16,7 @@ ROWS_PER_CLASS = 20  # that a sample keeps of a rare class, where there is room
 
 def repeated_rows(data: Dataset) -> Tensor:
     """Return the mask of test rows whose inputs are those of a training row."""
-    train, test = (
-        row_hashes(x.detach().flatten(1).cpu().float().numpy()) for x in (data.x_train, data.x_test)
-    )
-    return torch.from_numpy(np.isin(test, train))
+    return torch.from_numpy(np.isin(_hashes(data.x_test), _hashes(data.x_train)))
 
 
 def without_repeats(data: Dataset) -> tuple[Dataset, bool]:
@@ -34,16 +31,33 @@ def without_repeats(data: Dataset) -> tuple[Dataset, bool]:
     return _with_test_rows(data, ~repeated, note), False
 
 
-def sample_of_test_rows(data: Dataset, n_rows: int, seed: int) -> Dataset:
-    """Keep a random `n_rows` of the test rows, with enough of each class among them."""
-    if n_rows >= len(data.x_test):
+def different_rows(data: Dataset) -> dict[str, int]:
+    """Count the different test rows of each class that has any."""
+    hashes, labels = _hashes(data.x_test), data.y_test.cpu().numpy()
+    return {data.class_names[y]: len(np.unique(hashes[labels == y])) for y in np.unique(labels).tolist()}
+
+
+def sample_of_test_rows(data: Dataset, n_rows: int, order: NDArray[np.int64]) -> Dataset:
+    """Keep `n_rows` of the test rows, by a random `order`, with enough of each class among them."""
+    if n_rows >= len(order):
         return data
-    order = torch.randperm(len(data.x_test), generator=torch.Generator().manual_seed(seed)).numpy()
-    rows = np.sort(first_with_each_class(order, data.y_test, n_rows))
-    note = f"Scored a random {n_rows:,} of those {len(order):,} rows"
-    if set(rows) != set(order[:n_rows]):
-        note += ", with more of the rarer classes than chance would give"
-    return _with_test_rows(data, torch.from_numpy(rows), f"{note}.")
+    rows = torch.from_numpy(np.sort(first_with_each_class(order, data.y_test, n_rows)))
+    note = f"Scored a random {n_rows:,} of those {len(order):,} rows."
+    if set(rows.tolist()) != set(order[:n_rows].tolist()):
+        note += " Rare classes got extra rows, which the clean, attacked and proved totals weight back."
+        whole, kept = (
+            y.cpu().bincount(minlength=data.schema.n_classes) for y in (data.y_test, data.y_test[rows])
+        )
+        data = replace(data, class_weights=whole.double() / kept)
+    return _with_test_rows(data, rows, note)
+
+
+def row_weights(data: Dataset) -> Tensor | None:
+    """Return each test row's weight in a total, with a mean of 1, or None if all count alike."""
+    if data.class_weights is None:
+        return None
+    weights = data.class_weights[data.y_test.cpu()]
+    return weights / weights.mean()
 
 
 def first_with_each_class(order: NDArray[np.int64], labels: Tensor, n_rows: int) -> NDArray[np.int64]:
@@ -57,3 +71,7 @@ def first_with_each_class(order: NDArray[np.int64], labels: Tensor, n_rows: int)
 
 def _with_test_rows(data: Dataset, rows: Tensor, note: str) -> Dataset:
     return replace(data, x_test=data.x_test[rows], y_test=data.y_test[rows], notes=(*data.notes, note))
+
+
+def _hashes(x: Tensor) -> Words:
+    return row_hashes(x.detach().flatten(1).cpu().float().numpy())

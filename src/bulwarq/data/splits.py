@@ -23,6 +23,7 @@ _TEST_FRACTION = 0.2
 _SAME = 32  # differing bits of a fingerprint; unrelated files have 64 +- 5.7
 _MOST_MARKS = 2**14  # in a larger file, the rows whose places lie past these leave none
 _FALSE_ALARMS = 1e-4  # the chance of taking fresh rows for training rows
+_FEW_REPEATS = 0.02  # as a fraction of the rows
 _OUTLINED = 16  # features
 
 
@@ -76,8 +77,14 @@ def _with_marks(split: Split, rows: HashedRows, trained: Mask) -> Split:
     places, marks = _places(rows.hashes[trained], n_rows), np.zeros(min(_n_places(n_rows), _MOST_MARKS), bool)
     marks[places[places < len(marks)]] = True
     outline = tuple(map(tuple, _outline(rows).tolist()))
+    repeats = 1 - int((np.unique(rows.hashes, return_counts=True)[1] == 1).sum()) / n_rows
     return split.model_copy(
-        update={"n_rows": n_rows, "marks": np.packbits(marks).tobytes().hex(), "outline": outline}
+        update={
+            "n_rows": n_rows,
+            "marks": np.packbits(marks).tobytes().hex(),
+            "outline": outline,
+            "repeats": repeats,
+        }
     )
 
 
@@ -101,13 +108,19 @@ def seen_rows(rows: HashedRows, splits: Sequence[Split], name: str) -> tuple[Mas
 
 
 def _marked(hashes: Words, split: Split) -> Mask:
-    """Return the rows that no mark clears, if more hit a mark than chance explains. Else return none."""
+    """Return the rows that no mark clears, if some are likely to be training rows. Else return none.
+
+    That is so if more hit a mark than chance explains, or if rows recurred within the training file.
+    """
     from scipy.special import bdtrc
 
     marks = np.unpackbits(np.frombuffer(bytes.fromhex(split.marks), np.uint8)).astype(bool)
     places = _places(np.unique(hashes), split.n_rows)
     hits = marks[places[places < len(marks)]]
-    if len(hits) and bdtrc(hits.sum() - 1, len(hits), marks.mean()) < _FALSE_ALARMS:
+    recurring = (
+        split.repeats > _FEW_REPEATS and split.n_rows < _MOST_MARKS
+    )  # past that, most rows have no mark
+    if len(hits) and (recurring or bdtrc(hits.sum() - 1, len(hits), marks.mean()) < _FALSE_ALARMS):
         return np.append(marks, True).take(_places(hashes, split.n_rows), mode="clip")
     return np.zeros(len(hashes), bool)
 

@@ -35,6 +35,9 @@ from bulwarq.training.objective import Objective, check_progress
 
 # The default sharpness, chosen on held-out training rows. Higher proves more rows and needs more shots.
 _MANY_FEATURES, _SHARPNESS_FOR_FEW, _SHARPNESS_FOR_MANY = 64, 100, 1500
+# With few features, eps grows from zero over this fraction of training. Under the whole threat from the
+# start, a constant model is a trap that Adam often does not leave. Chosen on validation rows.
+_RAMP = 0.1
 # Sharpness is lowered until the mean curvature gap is at most this many logits. A larger gap would drown
 # the data's gradient, and Adam would remember it for long.
 _MAX_CURVATURE_GAP = 2.0
@@ -87,15 +90,17 @@ class Certified(Objective):
 
     def __call__(self, model: nn.Module, x: Tensor, y: Tensor, progress: float = 1.0) -> Tensor:
         check_progress(progress)
-        worst, mean, sharpness, clean_loss = self._guarantee(model, x, y)
+        grown = min(1, progress / _RAMP) if x.shape[1:].numel() < _MANY_FEATURES else 1
+        worst, mean, sharpness, clean_loss = self._guarantee(model, x, y, grown)
         return loss_with_offsets(worst, y, mean, sharpness, progress) + clean_loss
 
     def _sharpness(self, x: Tensor) -> float:
         few_features = x.shape[1:].numel() < _MANY_FEATURES
         return self.sharpness or (_SHARPNESS_FOR_FEW if few_features else _SHARPNESS_FOR_MANY)
 
-    def _guarantee(self, model: nn.Module, x: Tensor, y: Tensor) -> _Guarantee:
-        ball = self.threat.for_model(model, x).around(x.detach().flatten(1))
+    def _guarantee(self, model: nn.Module, x: Tensor, y: Tensor, grown: float = 1) -> _Guarantee:
+        threat = self.threat.with_eps(grown * self.threat.eps)
+        ball = threat.for_model(model, x).around(x.detach().flatten(1))
         centre = extent(ball)[0].view(x.shape)
         half_range, angle_shift = half_ranges_and_shifts(model, ball, x.shape[1:], y)
         fixed_encoding = not angle_shift.requires_grad

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from bulwarq.arguments.tensors import ArrayLike, as_tensor
 from bulwarq.attacks import Problem, examined
+from bulwarq.attacks.weighting import weighting_of
 from bulwarq.data.names import numbered
 from bulwarq.errors import InputError, UnsupportedError
 from bulwarq.evaluation.fidelity import state_fidelity
@@ -16,7 +17,8 @@ from bulwarq.evaluation.outcomes import DRAWS, Outcome, score
 from bulwarq.evaluation.protocol import VERSION, Campaign
 from bulwarq.models.declaration import declaration_of
 from bulwarq.models.model_state import Model
-from bulwarq.results.base import Interval, ThreatRecord, binomial_interval
+from bulwarq.results.accuracy import Weighting
+from bulwarq.results.base import ThreatRecord
 from bulwarq.results.evaluation import ClassResult, CurvePoint, Evaluation, Stage
 from bulwarq.threats import Threat
 
@@ -30,6 +32,7 @@ def evaluate(
     seed: int = 0,
     proved: ArrayLike = None,
     candidates: ArrayLike = None,
+    weights: ArrayLike = None,
     batch_size: int | None = None,
     progress: bool = True,
 ) -> Evaluation:
@@ -37,18 +40,19 @@ def evaluate(
 
     `proved` marks samples certified against this threat, which are then attacked only beyond eps, for
     the curve. `candidates`, shaped like `x`, are inputs found elsewhere, such as a verifier's
-    counterexamples, to be judged first. The model runs in eval mode on at most `batch_size` rows at a
-    time, and is left as it was found.
+    counterexamples, to be judged first. `weights` says how much each row counts in the totals. The model
+    runs in eval mode on at most `batch_size` rows at a time, and is left as it was found.
     """
     _check_local(model)
     with examined(model, x, seed=seed, batch_size=batch_size) as victim:
         problem = Problem.of(victim, y, threat, seed=seed)
         victim.check_not_empty()
+        weighting = weighting_of(victim.rows, weights)
         offered = None if candidates is None else _candidates(candidates, problem)
         campaign = Campaign(problem, _mask(proved, problem), progress=progress)
         if threat.eps:
             campaign.run(offered)
-        return _record(campaign, score(campaign, threat.eps), threat, seed)
+        return _record(campaign, score(campaign, threat.eps), threat, weighting, seed)
 
 
 def _check_local(model: Model) -> None:
@@ -80,7 +84,9 @@ def _candidates(candidates: ArrayLike, problem: Problem) -> Tensor:
     return points.flatten(1).to(victim.rows)
 
 
-def _record(campaign: Campaign, outcome: Outcome, threat: Threat, seed: int) -> Evaluation:
+def _record(
+    campaign: Campaign, outcome: Outcome, threat: Threat, weighting: Weighting, seed: int
+) -> Evaluation:
     victim, labels = campaign.problem.victim, campaign.problem.goal.labels
     declared, adversarial = victim.declared, campaign.judge.inputs()
     clean, attacked = outcome.right[0], outcome.right[outcome.sizes.index(threat.eps)]
@@ -103,18 +109,21 @@ def _record(campaign: Campaign, outcome: Outcome, threat: Threat, seed: int) -> 
         seed=seed,
         protocol=VERSION,
         threat=ThreatRecord.of(victim.facing(threat)),
-        clean_accuracy=float(clean.mean()),
-        clean_interval=_interval(clean),
-        robust_accuracy=float(attacked.mean()),
-        robust_interval=_interval(attacked),
+        weighting=weighting,
+        clean_accuracy=weighting.mean(clean),
+        clean_interval=weighting.interval(clean),
+        robust_accuracy=weighting.mean(attacked),
+        robust_interval=weighting.interval(attacked),
         findings=tuple(sorted(findings, key=lambda found: found.severity != "warning")),
         draws=DRAWS if victim.random else 1,
         class_names=names,
         per_class=tuple(
-            _class_result(label, names[label], clean[labels == label], attacked[labels == label])
+            _class_result(
+                label, names[label], *(each[labels == label] for each in (clean, attacked, victim.rows))
+            )
             for label in labels.unique().tolist()
         ),
-        curve=_curve(outcome, threat.eps),
+        curve=_curve(outcome, threat.eps, weighting),
         stages=tuple(
             Stage(attack=name, attacked=n, broken=broken[name])
             for name, n in campaign.attacked.items()
@@ -131,31 +140,26 @@ def _record(campaign: Campaign, outcome: Outcome, threat: Threat, seed: int) -> 
     )
 
 
-def _class_result(label: int, name: str, clean: Tensor, attacked: Tensor) -> ClassResult:
+def _class_result(label: int, name: str, clean: Tensor, attacked: Tensor, rows: Tensor) -> ClassResult:
     return ClassResult(
         label=label,
         name=name,
         n_samples=len(clean),
         clean_accuracy=float(clean.mean()),
         robust_accuracy=float(attacked.mean()),
-        robust_interval=_interval(attacked),
+        robust_interval=weighting_of(rows).interval(attacked),
     )
 
 
-def _curve(outcome: Outcome, eps: float) -> tuple[CurvePoint, ...]:
+def _curve(outcome: Outcome, eps: float, weighting: Weighting) -> tuple[CurvePoint, ...]:
     """A smaller attack is also a larger one, so where fresh runs would make the curve rise it stays level."""
     at_eps, points = outcome.sizes.index(eps), []
     level = outcome.right[0]
     for index, (size, right) in enumerate(zip(outcome.sizes, outcome.right, strict=True)):
         if index < at_eps:
-            right = max(right, outcome.right[at_eps], key=lambda values: float(values.sum()))
-        level = min(level, right, key=lambda values: float(values.sum()))
-        points.append(CurvePoint(eps=size, accuracy=float(level.mean()), interval=_interval(level)))
+            right = max(right, outcome.right[at_eps], key=weighting.mean)
+        level = min(level, right, key=weighting.mean)
+        points.append(
+            CurvePoint(eps=size, accuracy=weighting.mean(level), interval=weighting.interval(level))
+        )
     return tuple(points)
-
-
-def _interval(right: Tensor) -> Interval:
-    """Means of runs vary no more than single runs do, so the limits for a count hold, rounded outwards."""
-    total = float(right.sum())
-    low, high = (binomial_interval(count, len(right)) for count in (math.floor(total), math.ceil(total)))
-    return Interval(low.low, high.high)

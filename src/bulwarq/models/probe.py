@@ -5,6 +5,7 @@ count as probabilities only if they stay so far from the data, with other weight
 measure. So the answer belongs to the model's structure, and neither the rows nor training can change it.
 """
 
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from bulwarq.backends.base import StandIn
 from bulwarq.circuits import Circuit
 from bulwarq.errors import InputError, UnsupportedError
-from bulwarq.models.model_state import Model, replaced_backends
+from bulwarq.models.model_state import Model, parts_of, replaced_backends
 from bulwarq.models.outputs import LOGITS, PROBABILITIES, SIGNED_SCORE, Outputs
 from bulwarq.models.seeds import seeded
 
@@ -61,9 +62,17 @@ def probe_outputs(model: Model, x: Tensor, batch_size: int = _ROWS) -> Outputs:
     def run(points: Tensor) -> Tensor:
         return torch.cat([checked_output(model, chunk) for chunk in points.split(batch_size)])
 
-    with seeded(0, x.device), replaced_backends(model, lambda _: _AnyState()), _on_copies(model) as weights:
-        with blaming_the_input(x):
+    with seeded(0, x.device), ExitStack() as undo:
+        undo.enter_context(replaced_backends(model, lambda _: _AnyState()))
+        weights = undo.enter_context(_on_copies(model))
+        with blaming_the_input(x), _called_modules() as called:
             seen = run(rows[:4])  # which settles it for most models
+        own = set(parts_of(model))
+        hidden = nn.ModuleList(
+            part for part in called if part not in own
+        )  # such as all that a plain function calls
+        undo.enter_context(replaced_backends(hidden, lambda _: _AnyState()))
+        weights += undo.enter_context(_on_copies(hidden))
         otherwise = SIGNED_SCORE if seen.shape[1] == 1 else LOGITS
         for _ in range(_ROUNDS):
             if not _may_be_probabilities(seen):
@@ -83,6 +92,20 @@ def _may_be_probabilities(output: Tensor) -> bool:
     if ((output - 0.5).abs() > 0.5 + rounding).any():
         return False
     return output.shape[1] == 1 or not ((output.sum(1) - 1).abs() > 10 * rounding).any()
+
+
+@contextmanager
+def _called_modules() -> Iterator[dict[nn.Module, None]]:
+    """Collect, in order, the modules that this thread calls inside the block."""
+    called: dict[nn.Module, None] = {}
+    thread = threading.get_ident()
+
+    def note(module: nn.Module, _: object) -> None:
+        if threading.get_ident() == thread:
+            called[module] = None
+
+    with nn.modules.module.register_module_forward_pre_hook(note):
+        yield called
 
 
 @contextmanager

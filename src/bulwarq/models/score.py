@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from bulwarq.data import Dataset
+from bulwarq.data.scored_rows import row_weights
 from bulwarq.models.base import Classifier
-from bulwarq.results.accuracy import class_accuracies
+from bulwarq.results.accuracy import Weighting, class_accuracies
 
 ROWS_PER_CALL = 4096
 
@@ -36,4 +37,5 @@ def score(model: Classifier, data: Dataset) -> Score:
     logits = torch.cat([model.outputs.logits(model(x)).cpu() for x in data.x_test.split(ROWS_PER_CALL)])
     right = logits.argmax(1) == data.y_test
     loss = F.cross_entropy(logits, data.y_test).item()
-    return Score(right.double().mean().item(), loss, class_accuracies(right, data.y_test))
+    weighting = Weighting(weights=row_weights(data))
+    return Score(weighting.mean(right), loss, class_accuracies(right, data.y_test))

@@ -20,6 +20,8 @@ class DataRecord(Record):
     feature_names: tuple[str, ...] | None
     spans: tuple[float, ...]  # each feature's bounds, or its training range where it has none
     notes: tuple[str, ...]
+    class_rows: dict[str, int] = Field(default_factory=dict)  # different test rows in each class that has any
+    n_unknown: int = 0  # rows that were left out, since the model does not have their class
     training_rows_scored: bool = False  # since every test row repeats one
 
 

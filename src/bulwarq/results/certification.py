@@ -8,6 +8,7 @@ from pydantic import Field
 from torch import Tensor
 
 from bulwarq.errors import InputError
+from bulwarq.results.accuracy import Weighting
 from bulwarq.results.base import (
     Inputs,
     Interval,
@@ -16,7 +17,6 @@ from bulwarq.results.base import (
     Result,
     ThreatRecord,
     Values,
-    binomial_interval,
 )
 
 Outcome = Literal["proved", "broken", "undecided"]
@@ -31,6 +31,7 @@ class Lipschitz(Record):
 
 
 class _Radii(Result):
+    weighting: Weighting = Field(default_factory=Weighting, repr=False)
     labels: Values = Field(repr=False)
     predictions: Values = Field(repr=False)
     radius: Reals = Field(repr=False)  # the largest eps shown to be safe for each row, or 0 if none is
@@ -43,19 +44,19 @@ class _Radii(Result):
 
     def accuracy_at(self, eps: float) -> float:
         """Return the certified accuracy at `eps`: one point of the curve."""
-        return _fraction(self.certified_at(eps))
+        return self.weighting.mean(self.certified_at(eps))
 
     def interval_at(self, eps: float) -> Interval:
         """Return 95% limits for `accuracy_at(eps)` on further rows from the same source."""
-        return _interval(self.certified_at(eps))
+        return self.weighting.interval(self.certified_at(eps))
 
     @property
     def clean_accuracy(self) -> float:
-        return _fraction(self.predictions == self.labels)
+        return self.weighting.mean(self.predictions == self.labels)
 
     @property
     def clean_interval(self) -> Interval:
-        return _interval(self.predictions == self.labels)
+        return self.weighting.interval(self.predictions == self.labels)
 
 
 class Certification(_Radii):
@@ -94,15 +95,15 @@ class Certification(_Radii):
 
     @property
     def certified_accuracy(self) -> float:
-        return _fraction(self.certified)
+        return self.weighting.mean(self.certified)
 
     @property
     def certified_interval(self) -> Interval:
-        return _interval(self.certified)
+        return self.weighting.interval(self.certified)
 
     @property
     def unbroken_accuracy(self) -> float:
-        return _fraction(~self.broken)
+        return self.weighting.mean(~self.broken)
 
     @property
     def proved_by(self) -> dict[Method, int]:
@@ -111,7 +112,7 @@ class Certification(_Radii):
 
     def accuracy_with_shots(self, shots: float) -> float:
         """Return the fraction of rows that stay right within reach, with `confidence`, on so many shots."""
-        return _fraction(self.robust_shots_needed.isfinite() & (self.robust_shots_needed <= shots))
+        return self.weighting.mean(self.robust_shots_needed.isfinite() & (self.robust_shots_needed <= shots))
 
     def _ended(self, outcome: Outcome) -> Tensor:
         return torch.tensor([end == outcome for end in self.outcomes], dtype=torch.bool)
@@ -154,11 +155,3 @@ class SmoothedCertification(_Radii):
         )
 
     __str__ = __repr__
-
-
-def _fraction(mask: Tensor) -> float:
-    return int(mask.sum()) / len(mask)
-
-
-def _interval(mask: Tensor) -> Interval:
-    return binomial_interval(int(mask.sum()), len(mask))

@@ -3,6 +3,7 @@
 from pydantic import Field
 
 from bulwarq.output.text import counted, percent
+from bulwarq.results.accuracy import Weighting
 from bulwarq.results.base import Inputs, Interval, Record, Result, ThreatRecord, Values
 from bulwarq.results.finding import Finding
 
@@ -43,6 +44,7 @@ class Evaluation(Result):
 
     protocol: str
     threat: ThreatRecord
+    weighting: Weighting = Field(default_factory=Weighting)
     clean_accuracy: float
     clean_interval: Interval
     robust_accuracy: float

@@ -8,7 +8,7 @@ from bulwarq.attacks import PGD
 from bulwarq.auditing import relative_threat
 from bulwarq.auditing.descriptions import describe_data
 from bulwarq.auditing.fooling import FOOLING
-from bulwarq.auditing.fooling.evidence import untested
+from bulwarq.auditing.fooling.evidence import missing_evidence
 from bulwarq.auditing.fooling.measurement import attempted_proof, effective_threat, robustness
 from bulwarq.auditing.section import Figure, Request, Section
 from bulwarq.auditing.sections import SECTIONS
@@ -73,7 +73,7 @@ def _robustness(models: list[Classifier], request: Request, pgd: dict[str, Any] 
     figures = [*FOOLING.figures(result)]
     if pgd:
         figures.append(Figure("pgd_accuracy", None, _transfer(models, request, pgd).matrix[0][0]))
-    if any(untested(result.evaluation.threat.eps, result.influence, request.described)):
+    if missing_evidence(result.evaluation.threat.eps, result.influence, request.described):
         figures.append(Figure(UNTESTED, None, 1))
     return Outcome(figures=figures, findings=FOOLING.findings(result, request.described))
 
@@ -83,7 +83,7 @@ def _proof(models: list[Classifier], request: Request, pgd: dict[str, Any] | Non
     proof, reason = attempted_proof(request.model, threat, request)
     if proof is None:
         return _not_measured("No proof", reason or "")
-    gaps = list(untested(threat.eps, influence, request.described))
+    gaps = missing_evidence(threat.eps, influence, request.described)
     figures = [
         Figure("certified_accuracy", None, proof.certified_accuracy),
         Figure("balanced_certified_accuracy", None, class_mean(proof.certified, proof.labels)),

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from bulwarq.data import Dataset
-from bulwarq.data.scored_rows import first_with_each_class
+from bulwarq.data.scored_rows import first_with_each_class, sample_of_test_rows
 from bulwarq.errors import InputError
 from bulwarq.models.projection import value_order
 
@@ -17,8 +17,7 @@ def with_test_rows(data: Dataset, n_rows: int | None, seed: int) -> Dataset:
     if n_rows is None:
         return data
     if n_rows <= len(data.x_test):
-        kept = np.sort(first_with_each_class(rng.permutation(len(data.x_test)), data.y_test, n_rows))
-        return replace(data, x_test=data.x_test[kept], y_test=data.y_test[kept])
+        return sample_of_test_rows(data, n_rows, rng.permutation(len(data.x_test)))
     if data.schema.columns or not any(any(split.cuts) for split in data.schema.splits):
         raise InputError(
             f"test_rows is {n_rows}, but only {len(data.x_test)} rows are held out. A table, or a source "

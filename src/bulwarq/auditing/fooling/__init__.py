@@ -45,7 +45,9 @@ class Fooling(Section[Robustness]):
             yield Figure("fidelity", None, evaluation.fidelity.mean().item())
 
     def findings(self, result: Robustness, data: DataRecord) -> Iterable[Finding]:
-        return *missing_evidence(result, data), *result.evaluation.warnings
+        return *missing_evidence(
+            result.evaluation.threat.eps, result.influence, data
+        ), *result.evaluation.warnings
 
     @property
     def layout(self) -> dict[str, Any]:

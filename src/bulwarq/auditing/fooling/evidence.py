@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from bulwarq.output.text import counted, percent, shortened
-from bulwarq.results.audit import DataRecord, Robustness
+from bulwarq.results.audit import DataRecord
 from bulwarq.results.evaluation import Evaluation
 from bulwarq.results.finding import TRAINING_ROWS_SCORED, Finding
 
@@ -19,19 +19,17 @@ def has_learnt_nothing(evaluation: Evaluation) -> bool:
     return constant or fmean(row.clean_accuracy for row in evaluation.per_class) <= chance + 1e-9
 
 
-def effective_rows(evaluation: Evaluation) -> float:
+def effective_rows(data: DataRecord) -> float:
     """Return the number of rows, equally many in each class, whose mean over classes would be as certain."""
-    counts = [row.n_samples for row in evaluation.per_class]
-    return len(counts) ** 2 / sum(1 / count for count in counts)
+    return len(data.class_rows) ** 2 / sum(1 / count for count in data.class_rows.values())
 
 
-def missing_evidence(result: Robustness, data: DataRecord) -> list[Finding]:
+def missing_evidence(eps: float, influence: float, data: DataRecord) -> list[Finding]:
     """Return a warning for each reason why high figures would mean nothing here."""
-    return [*untested(result.evaluation.threat.eps, result.influence, data), *_thin_rows(result.evaluation)]
+    return [*_weak_threat(eps, influence), *_weak_rows(data)]
 
 
-def untested(eps: float, influence: float, data: DataRecord) -> Iterator[Finding]:
-    """Yield those reasons that no number of test rows would mend."""
+def _weak_threat(eps: float, influence: float) -> Iterator[Finding]:
     flags = "Categories, flags and fixed columns are beyond a small change."
     if not eps:
         yield _warning(
@@ -48,26 +46,26 @@ def untested(eps: float, influence: float, data: DataRecord) -> Iterator[Finding
             + flags,
             "Free the fixed columns if an attacker could change them. Changes of category are not tested.",
         )
+
+
+def _weak_rows(data: DataRecord) -> Iterator[Finding]:
+    rarest = min(data.class_rows, key=data.class_rows.__getitem__)
     if data.training_rows_scored:
         yield TRAINING_ROWS_SCORED
-
-
-def _thin_rows(evaluation: Evaluation) -> Iterator[Finding]:
-    rarest = min(evaluation.per_class, key=lambda row: row.n_samples)
-    if len(evaluation.per_class) == 1:
+    elif len(data.class_rows) == 1:
         yield _warning(
             "single-class",
             "The test rows hold a single class",
-            f"All are “{shortened(rarest.name)}”, so a fixed answer would do as well as any model.",
+            f"All are “{shortened(rarest)}”, so a fixed answer would do as well as any model.",
             "Give test rows of every class.",
         )
-    elif effective_rows(evaluation) < FEWEST_ROWS - 1e-9:
+    elif effective_rows(data) < FEWEST_ROWS - 1e-9:
         yield _warning(
             "few-rows",
             "There are too few test rows",
-            f"With {counted(evaluation.n_samples, 'row')}, of which the class “{shortened(rarest.name)}” has "
-            f"{rarest.n_samples:,}, the mean over classes is less certain than {FEWEST_ROWS} rows would "
-            "make it.",
+            f"With {counted(sum(data.class_rows.values()), 'different row')}, of which the class "
+            f"“{shortened(rarest)}” has {data.class_rows[rarest]:,}, the mean over classes is less certain "
+            f"than {FEWEST_ROWS} rows would make it.",
             "Give more test rows, above all of that class.",
         )
 

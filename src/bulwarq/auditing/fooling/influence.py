@@ -10,22 +10,28 @@ from bulwarq.results.accuracy import class_mean
 from bulwarq.threats import Threat
 
 _SHUFFLED_ROWS, _MOST_SHUFFLES = 2000, 32
+_MOST_CODES, _ROWS_TO_TELL = 4, 20
 
 
 def movable_features(threat: Threat, data: Dataset) -> Tensor:
     """Return the mask of features that a threat from `for_model` can really change.
 
-    It cannot where its step is zero or is lost in rounding. Nor can it where a column holds only two values,
-    as a flag does, and the step is too short to go from one to the other.
+    It cannot where its step is zero or is lost in rounding. Nor can it where a column holds only a few
+    values, as a flag or a code does, and the step is too short to go from one to another.
     """
     rows = data.x_test.flatten(1)
     lowest, highest = threat.around(rows).box
     movable = 2 * (lowest < highest).sum(0) > len(rows)
-    if is_table(data.schema):
-        seen = torch.cat([data.x_train, rows, torch.stack(data.ranges)])
-        low, high = torch.aminmax(seen, dim=0)
-        two_valued = ((seen == low) | (seen == high)).all(0)
-        movable &= ~(two_valued & (threat.eps * threat.stretch < high - low))
+    seen = torch.cat([data.x_train.flatten(1), rows])
+    if is_table(data.schema) and len(seen) >= _ROWS_TO_TELL:
+        for feature, step in enumerate((threat.eps * threat.stretch).tolist()):
+            few = len(seen[:_ROWS_TO_TELL, feature].unique()) <= _MOST_CODES  # spares sorting most columns
+            if (
+                few
+                and 1 < len(values := seen[:, feature].unique()) <= _MOST_CODES
+                and step < values.diff().min()
+            ):
+                movable[feature] = False
     return movable
 
 

@@ -8,6 +8,7 @@ from bulwarq.auditing.fooling.influence import influence, movable_features
 from bulwarq.auditing.section import Request
 from bulwarq.certification import certify
 from bulwarq.data import Dataset, column_moves
+from bulwarq.data.scored_rows import row_weights
 from bulwarq.errors import LimitError, UnsupportedError
 from bulwarq.evaluation import evaluate
 from bulwarq.models.declaration import declaration_of
@@ -35,7 +36,15 @@ def robustness(model: nn.Module, request: Request, *, prove: bool = True) -> Rob
     proof, no_proof = attempted_proof(model, threat, request) if prove else (None, None)
     proved, candidates = (None, None) if proof is None else (proof.certified, _counterexamples(proof, x))
     evaluation = evaluate(
-        model, x, y, threat, proved=proved, candidates=candidates, seed=seed, progress=progress
+        model,
+        x,
+        y,
+        threat,
+        proved=proved,
+        candidates=candidates,
+        weights=row_weights(data),
+        seed=seed,
+        progress=progress,
     )
     if len(evaluation.class_names) == len(names := data.class_names):  # a plain module knows no names
         per_class = tuple(row.model_copy(update={"name": names[row.label]}) for row in evaluation.per_class)
@@ -71,7 +80,10 @@ def attempted_proof(
         return None, "Nothing could be changed, so there is nothing to prove."
     x, y = request.data.x_test, request.data.y_test
     try:
-        return certify(model, x, y, threat, seed=request.seed, progress=request.progress), None
+        weights = row_weights(request.data)
+        return certify(
+            model, x, y, threat, weights=weights, seed=request.seed, progress=request.progress
+        ), None
     except UnsupportedError as error:
         return None, str(error)
     except LimitError as error:

@@ -41,7 +41,7 @@ def prove(audit: AuditRecord, result: Robustness) -> Finding:
 
 def guard(audit: AuditRecord, result: Robustness, opening: str) -> Finding:
     action, run = f"{opening} make your tests fail if it slips.", audit.invocation
-    least = f"{safe_threshold(result):g}"
+    least = f"{safe_threshold(result, audit.data):g}"
     if run is None:
         code = f"bq.audit(model, data, threat, theft=False).require(min_certified_accuracy={least})"
         return advice("guard", action, python(audit, code))

@@ -44,7 +44,7 @@ class Accuracy(Settings):
         proved = result.proof.certified & evaluation.robust.cpu()
         by_label = class_accuracies(proved, evaluation.labels)
         own = {row.name: by_label[row.label] for row in evaluation.per_class}
-        return cls._of(result, float(proved.double().mean()), own)
+        return cls._of(result, evaluation.weighting.mean(proved), own)
 
     @classmethod
     def _of(cls, result: Robustness, overall: float, own: dict[str, float]) -> Self:
@@ -74,7 +74,10 @@ class Thresholds(Settings):
 
     def failures(self, result: Robustness, data: DataRecord) -> list[str]:
         """Return a few sentences for each reason why the audit does not pass."""
-        failures = [f"No threshold can pass. {gap}" for gap in missing_evidence(result, data)]
+        failures = [
+            f"No threshold can pass. {gap}"
+            for gap in missing_evidence(result.evaluation.threat.eps, result.influence, data)
+        ]
         if has_learnt_nothing(result.evaluation):
             failures.append("The model is no better than a fixed answer, so it meets no threshold.")
         asked = (
@@ -89,10 +92,10 @@ class Thresholds(Settings):
         ]
 
 
-def safe_threshold(result: Robustness) -> float:
+def safe_threshold(result: Robustness, data: DataRecord) -> float:
     """Return a threshold for proofs that further rows from the same source are very likely to meet."""
     assert result.proof is not None
-    n_rows = round(effective_rows(result.evaluation))
+    n_rows = round(effective_rows(data))
     by_class = binomial_interval(round(Accuracy.certified(result).class_mean * n_rows), n_rows)
     return math.floor(100 * min(result.proof.certified_interval.low, by_class.low)) / 100
 

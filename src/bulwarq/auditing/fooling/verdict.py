@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from bulwarq.auditing.fooling import steps
 from bulwarq.auditing.fooling.evidence import has_learnt_nothing, missing_evidence
+from bulwarq.auditing.fooling.thresholds import Accuracy
 from bulwarq.output.text import counted, percent, shortened, span
 from bulwarq.report.words import enough_for_most, threat_in_brief, threat_in_full
-from bulwarq.results.audit import AuditRecord, Robustness
+from bulwarq.results.audit import AuditRecord, DataRecord, Robustness
 from bulwarq.results.base import binomial_interval
 from bulwarq.results.evaluation import Evaluation
 from bulwarq.results.finding import Answer, Finding, advice
@@ -57,7 +58,7 @@ def frequency(evaluation: Evaluation) -> str:
             by_class.setdefault(label, []).append(attack is not None)
     classes = list(by_class.values()) or [[False]]
     rate = max(
-        fmean(fooled for rows in classes for fooled in rows),
+        1 - evaluation.robust_accuracy / (evaluation.clean_accuracy or 1) if evaluation.fooled_rows else 0,
         fmean(map(fmean, classes)),
         *(binomial_interval(sum(rows), len(rows)).low for rows in classes),
     )
@@ -67,12 +68,13 @@ def frequency(evaluation: Evaluation) -> str:
 def answer(result: Robustness, audit: AuditRecord) -> Answer:
     """Give the verdict."""
     evaluation, models = result.evaluation, compared(result, audit)
-    rows, gaps, before = tally(result), missing_evidence(result, audit.data), models.get("Before")
+    rows, before = tally(result), models.get("Before")
+    gaps = missing_evidence(evaluation.threat.eps, result.influence, audit.data)
     notes = threat_in_full(evaluation.threat, audit.data), result.no_proof
     verdict = partial(
         Answer,
         QUESTION,
-        untested=_untested(result),
+        untested=_untested(result, audit.data),
         findings=(
             *(Finding(code="scope", severity="note", meaning=note) for note in notes if note),
             *gaps,
@@ -94,7 +96,7 @@ def answer(result: Robustness, audit: AuditRecord) -> Answer:
         return verdict(
             "Cannot tell.", "unknown", f"{doubts} {reason}", step=advice("evidence", gaps[0].action)
         )
-    reason, step = f"{reason} {doubts}".strip(), _remedy(result, before, audit)
+    reason, step = f"{reason} {doubts}".strip(), _remedy(result, before, audit, sure=not gaps)
     if not rows.fooled:
         word = "Not by these attacks." if rows.unbroken else "Not on these rows."
         return verdict(word, "mixed" if evaluation.warnings else "good", reason, step=step)
@@ -104,7 +106,7 @@ def answer(result: Robustness, audit: AuditRecord) -> Answer:
     return verdict(word, "mixed" if often == "rarely" else "bad", reason, step=step)
 
 
-def _remedy(result: Robustness, before: Robustness | None, audit: AuditRecord) -> Finding:
+def _remedy(result: Robustness, before: Robustness | None, audit: AuditRecord, *, sure: bool) -> Finding:
     rows, proof, evaluation = tally(result), result.proof, result.evaluation
     if frequency(evaluation) == "rarely":
         settled = proof and rows.unbroken < _RARELY * rows.right
@@ -112,7 +114,7 @@ def _remedy(result: Robustness, before: Robustness | None, audit: AuditRecord) -
     # The closed-form bounds hold only while the encoding weights are small, and hardening grows them.
     mostly_proved = proof and 2 * (rows.proved - proof.proved_by.get("branch and bound", 0)) > rows.right
     no_class_lost = all(2 * row.robust_accuracy > row.clean_accuracy for row in evaluation.per_class)
-    if mostly_proved and no_class_lost and not missing_evidence(result, audit.data):
+    if mostly_proved and no_class_lost and sure:
         return steps.guard(
             audit, result, "Most rows are proved, which adversarial training could undo. Instead,"
         )
@@ -129,7 +131,7 @@ def _under_attack(result: Robustness, before: Robustness | None, audit: AuditRec
     sentences = [f"Under {threat_in_brief(evaluation.threat, audit.data)}, {change}."]
     if rows.proved and (proof := result.proof):
         hedge = f", with {percent(proof.confidence)} confidence over the shots" if proof.shots else ""
-        limit = f"below {percent(rows.proved / sum(rows))}" if rows.unbroken else "lower"
+        limit = f"below {percent(Accuracy.certified(result).overall)}" if rows.unbroken else "lower"
         sentences += [f"It is proved that no such attack takes these rows {limit}{hedge}."]
         shots = enough_for_most(proof.robust_shots_needed[proof.certified])
         if not proof.shots and shots > _MANY_SHOTS:
@@ -161,7 +163,7 @@ def _change(clean: float, attacked: float) -> str:
     return f"{'falls' if attacked < clean else 'goes'} from {percent(clean)} to {percent(attacked)}"
 
 
-def _untested(result: Robustness) -> str:
+def _untested(result: Robustness, data: DataRecord) -> str:
     evaluation = result.evaluation
     tested = {row.label for row in evaluation.per_class}
     absent = [
@@ -171,6 +173,8 @@ def _untested(result: Robustness) -> str:
     if absent:
         more = f" and {counted(len(absent) - 1, 'other class', 'other classes')}" if absent[1:] else ""
         things.append(f"the class {absent[0]}{more}, for lack of test rows")
+    if data.n_unknown:
+        things.append(f"{counted(data.n_unknown, 'row')} of classes that the model cannot name")
     if result.model.backends and evaluation.draws == 1:
         things.append("the shot noise of a real machine")
     return f"Not tested: {'; '.join(things)}."

@@ -97,7 +97,7 @@ def _feature(cells: Cells, labels: Labels, kept: bool) -> tuple[Values, tuple[st
         distinct = np.unique(present)
         n_classes = _classes_told(present, distinct, labels.codes, labels.codes[filled])
         whole = not categories and len(present) >= 5 and (np.floor(distinct) == distinct).all()
-        if n_classes == len(distinct) == len(labels.names):
+        if n_classes == len(distinct) == len(labels.names) and filled[labels.codes != NONE].all():
             return f"it is the label under other names. To train on it, pass {keep}"
         if n_classes and categories:
             raise InputError(
@@ -135,6 +135,9 @@ def _with_words(cells: Cells, kept: bool, *, is_label: bool) -> Cells:
             f"Read {listed(words)} in column {quoted(cells.name)} as a value. "
             "If it stands for a missing value, empty those cells."
         )
+    elif is_label and (missing := [word for word, use in uses.items() if use]):
+        keep = option("keep", cells.name)
+        cells.table.notes.append(f"Read {listed(missing)} as a missing label. If it is a class, pass {keep}.")
     return replace(cells, literal=words)
 
 
