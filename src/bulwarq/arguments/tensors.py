@@ -25,7 +25,7 @@ def as_tensor(values: ArrayLike, name: str) -> Tensor:
         raise InputError(f"{name} must be a rectangular array of numbers: {error}") from error
 
 
-@wrap_torch_function(lambda values, name: (values,))  # type: ignore[untyped-decorator]  # so a tracer can skip it
+@wrap_torch_function(lambda values, name: (values,))  # so that a tracer can skip it
 def check_finite(values: Tensor, name: str) -> None:
     """Refuse NaN and infinity, naming the first row that holds one."""
     values = values.detach()

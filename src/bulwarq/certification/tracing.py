@@ -97,7 +97,7 @@ def affine_program(model: nn.Module, shape: torch.Size) -> tuple[Program, list[R
         for value, step in enumerate(listing.steps, FIRST_STEP)
         if step.operation == CIRCUIT
     }
-    for number, known in enumerate(made):
+    for number, (backend, circuit, observables, fixed_state) in enumerate(made):
         if number not in steps:  # the outputs do not depend on it
             continue
         value, step = steps[number]
@@ -109,9 +109,8 @@ def affine_program(model: nn.Module, shape: torch.Size) -> tuple[Program, list[R
                 )
             if front.curve:
                 raise refusal(f"{_FRONT} (it applies {front.curve})")
-        requests.append(
-            Request(value, step, *known, amplitude="state" in fronts and bool(fronts["state"].sources))
-        )  # type: ignore[misc]
+        amplitude = "state" in fronts and bool(fronts["state"].sources)
+        requests.append(Request(value, step, backend, circuit, observables, fixed_state, amplitude))
     if not requests:
         raise refusal("it runs no circuit")
     head = dependences.of(listing.result)
