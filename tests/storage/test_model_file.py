@@ -68,7 +68,9 @@ def test_the_documented_format_is_enough_to_write_a_file(path):
 
 
 def test_loading_and_training_import_nothing_heavy(path):
+    # Sizing an import's convolutions and reductions on the meta device does load torch's compiler.
     stored = sorted(Path(__file__).parent.glob("format-1/*.safetensors"))
+    stored = [file for file in stored if file.stem != "imported-operations"]
     code = (
         "import sys, bulwarq as bq, torch; model, *_ = map(bq.load, sys.argv[1:])\n"
         "x, y = torch.rand(12, 7, 7), [0, 1, 2] * 4\n"

@@ -17,7 +17,7 @@ from bulwarq.data.names import as_names, numbered
 from bulwarq.errors import BulwarqError, InputError, UnsupportedError
 from bulwarq.models.imported import Imported
 from bulwarq.models.model_state import evaluating
-from bulwarq.models.outputs import PROBABILITIES
+from bulwarq.models.outputs import PROBABILITIES, Outputs
 from bulwarq.models.probe import probe_outputs
 from bulwarq.program.compaction import compact
 from bulwarq.program.tracer import Tracer
@@ -104,7 +104,8 @@ def import_source(
             output = reading.output(source, sample)
         model = built(output)
         _check(model, source, reading)
-        outputs = probe_outputs(model, reading.rows)
+        stated = getattr(source.call, "outputs", None)
+        outputs = stated if isinstance(stated, Outputs) else probe_outputs(model, reading.rows)
         if len(output) == 1 and outputs == PROBABILITIES:
             with tracer.watching():
                 output = outputs.scores(output)[0]
