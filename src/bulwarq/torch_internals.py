@@ -4,6 +4,7 @@
 """
 
 import ctypes
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -42,7 +43,12 @@ class OperatorMode(TorchDispatchMode):
 
     def __init__(self, handle: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._handle = handle
+        self._handle = torch.compiler.disable(handle) if "torch._dynamo" in sys.modules else handle
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Torch's own guard against its compiler would load it, which takes half a second."""
+        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._handle(func, args, kwargs or {})

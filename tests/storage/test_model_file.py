@@ -67,7 +67,7 @@ def test_the_documented_format_is_enough_to_write_a_file(path):
     assert (bq.load(path).bias == 0.5).all()
 
 
-def test_loading_and_training_import_nothing_heavy(path):
+def test_loading_training_and_proving_import_nothing_heavy(path):
     # Sizing an import's convolutions and reductions on the meta device does load torch's compiler.
     stored = sorted(Path(__file__).parent.glob("format-1/*.safetensors"))
     stored = [file for file in stored if file.stem != "imported-operations"]
@@ -75,6 +75,7 @@ def test_loading_and_training_import_nothing_heavy(path):
         "import sys, bulwarq as bq, torch; model, *_ = map(bq.load, sys.argv[1:])\n"
         "x, y = torch.rand(12, 7, 7), [0, 1, 2] * 4\n"
         "bq.train(model, data := bq.Dataset.from_arrays(x, y, x, y), epochs=1)\n"
+        "bq.certify(bq.models.reuploading(data), x, y, bq.Linf(1e-3))\n"
         "bq.save(bq.train_split(data), sys.argv[1])\n"
         "print([name for name in ('torch._dynamo', 'sympy', 'sklearn', 'pandas') if name in sys.modules])"
     )
