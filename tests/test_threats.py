@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy.optimize import minimize
 
 import bulwarq as bq
-from tests.toy_models import Wrapped
+from tests.toy_models import limited
 
 THREATS = [bq.Linf, bq.L2]
 
@@ -66,8 +66,7 @@ def test_no_gradient_means_no_move_and_inner_points_stay(kind):
 
 
 def test_omitted_bounds_are_the_models_and_none_means_none():
-    model, x = Wrapped(None), torch.tensor([[0.95, 0.5]])
-    model.bounds, model.fixed_features = (0, 1), (1,)
+    model, x = limited(torch.nn.Identity(), (0, 1), (1,)), torch.tensor([[0.95, 0.5]])
     assert bq.Linf(0.1).for_model(model, x).around(x).box[1][0].tolist() == [1, 0.5]
     assert bq.Linf(0.1, bounds=None).for_model(model, x).around(x).box[1][0].tolist() == pytest.approx(
         [1.05, 0.5]
@@ -116,3 +115,10 @@ def test_some_rows_of_a_ball_keep_their_own_boxes(kind, seed):
     assert all(map(torch.equal, fresh, (side[rows] for side in ball.box)))
     assert all(map(torch.equal, fresh, ball[rows].box))
     assert all(map(torch.equal, smaller, ball.resized(ball.radius / 2).box))
+
+
+def test_a_plain_modules_attribute_is_not_taken_for_its_bounds():
+    module = torch.nn.Linear(2, 2)
+    module.bounds, module.fixed_features = (-1, 1), (0,)
+    x = torch.ones(1, 2)
+    assert bq.Linf(0.5).for_model(module, x).around(x).box[1].tolist() == [[1.5, 1.5]]

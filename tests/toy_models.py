@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from bulwarq.threats import InputLimits
+
 
 class Wrapped(nn.Module):
     """`function(x)` as a module that owns `parts`."""
@@ -43,3 +45,10 @@ def worst_margins(model, x, y, norm, eps):
             inside = step.norm(dim=2, keepdim=True) <= eps
             low, high = middle.where(inside, low), high.where(inside, middle)
     return margins(model(x).detach() + (gain * step).sum(2), y)
+
+
+def limited(module, bounds, fixed=()):
+    """Return `module` as one that states the limits of its inputs."""
+    wrapper = type("Limited", (Wrapped, InputLimits), {})(module, module)
+    wrapper.bounds, wrapper.fixed_features = bounds, fixed
+    return wrapper

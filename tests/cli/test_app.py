@@ -8,6 +8,11 @@ from typer.main import get_command
 
 import bulwarq as bq
 from bulwarq.cli.app import app
+from bulwarq.cli.split import Method
+from bulwarq.cli.train import Defense
+from bulwarq.defenses.catalogue import DEFENSES
+from bulwarq.kinds import KINDS
+from bulwarq.split.base import SplitModel
 
 COMMANDS = get_command(app).commands
 
@@ -185,3 +190,9 @@ def test_training_on_bundled_data_loads_no_library_that_it_does_not_use():
     loaded = subprocess.run(words, capture_output=True, text=True, check=True).stdout.split()
     assert "torch" in loaded
     assert not {"sklearn", "pandas", "matplotlib", "scipy.stats"} & set(loaded)
+
+
+def test_the_options_offer_every_defence_and_split_kind():
+    """They are spelt out, since --help must not load torch."""
+    assert set(Defense) == set(DEFENSES)
+    assert set(Method) == {name for name, kind in KINDS.items() if issubclass(kind.cls, SplitModel)}

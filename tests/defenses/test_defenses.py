@@ -12,6 +12,7 @@ from bulwarq.models.recipe import Schedule
 from bulwarq.models.seeds import seeded
 from bulwarq.training import Objective
 from tests.small_data import blobs
+from tests.toy_models import limited
 
 DATA = blobs(bounds=(0, 1))
 X, Y = DATA.x_train, DATA.y_train
@@ -67,7 +68,7 @@ def test_trades_adds_the_divergence_to_the_clean_loss():
 @pytest.mark.parametrize(("progress", "reach"), [(0, 0), (0.25, 0.1), (0.9, 0.2)])
 def test_the_attack_keeps_to_the_ramp_the_bounds_and_the_fixed_features(kind, progress, reach):
     model, seen = linear(3), []
-    model.bounds, model.fixed_features = (0, 1), (2,)
+    model = limited(model, (0, 1), (2,))
     model.outputs = bq.models.Outputs("logits")  # or the first call would run it to find out
     model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach()[-len(X) :]))
     kind(bq.Linf(0.2), ramp=0.5)(model, X, Y, progress)
@@ -110,7 +111,7 @@ def test_a_scripted_probability_is_read_as_one():
 
 def test_noise_has_its_size_in_input_units_and_is_not_clipped():
     model, seen, x = linear(3), [], torch.zeros(20_000, 5)
-    model.bounds, model.fixed_features = (0, 1), (4,)
+    model = limited(model, (0, 1), (4,))
     model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     with seeded(0):
         GaussianNoise(0.5, scale=[1, 2, 0, 1, 1])(model, x, x[:, 0].long())

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 import bulwarq as bq
 from bulwarq.evaluation import state_fidelity
 from tests.small_data import blobs
-from tests.toy_models import Wrapped, linear_task
+from tests.toy_models import Wrapped, limited, linear_task
 
 
 def test_rows_of_the_transfer_matrix_are_sources_and_columns_are_victims():
@@ -25,7 +25,7 @@ def test_rows_of_the_transfer_matrix_are_sources_and_columns_are_victims():
 
 def test_a_transfer_matrix_needs_models_under_one_threat():
     (bounded, x, y), free = linear_task(), linear_task()[0]
-    bounded.bounds = (0, 1)
+    bounded = limited(bounded, (0, 1))
     with pytest.raises(bq.BulwarqError, match="differ in their bounds"):
         bq.transfer_matrix([bounded, free], x, y, bq.Linf(0.1))
     with pytest.raises(bq.BulwarqError, match="empty"):

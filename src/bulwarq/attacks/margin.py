@@ -71,7 +71,7 @@ def closest_rivals(problem: Problem, count: int, best: Lowest) -> tuple[Tensor, 
     """Pair each row with the `count` rivals to which one linear step loses the most of the margin.
 
     Return the pairs' row numbers and the pairs, rank by rank. The steps are offered to `best`.
-    A targeted problem has one pair a row, whose rival is whichever class is ahead.
+    A targeted problem has one pair per row, whose rival is whichever class is ahead.
     """
     n_rivals = 1 if problem.goal.targeted else (problem.victim.n_classes or 2) - 1
     rivals, fractions = [], []

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, 
 from bulwarq.arguments.settings import Settings
 from bulwarq.data.names import caseless, folded, unless_numbered
 from bulwarq.errors import InputError
+from bulwarq.threats import InputLimits
 
 Limit = float | tuple[float, ...]  # shared by all features, or one for each in flattened order
 
@@ -51,7 +52,7 @@ class Split(Settings):
         return self.fingerprint, self.seed, self.cuts, self.stratified, self.grouped
 
 
-class Schema(BaseModel):
+class Schema(BaseModel, InputLimits):
     """A model keeps the schema of its training data, and its file stores it."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="strings")

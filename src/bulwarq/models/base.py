@@ -21,9 +21,10 @@ from bulwarq.models.model_state import backends_of
 from bulwarq.models.outputs import LOGITS, Outputs
 from bulwarq.models.recipe import Recipe, Schedule, weights_digest
 from bulwarq.models.seeds import seeded
+from bulwarq.threats import InputLimits
 
 
-class Classifier(nn.Module, Declaring):
+class Classifier(nn.Module, Declaring, InputLimits):
     """A model that knows its inputs and classes.
 
     `cls(schema, config)` must give the right structure without data, since a model file stores only

@@ -14,6 +14,13 @@ from bulwarq.errors import InputError
 from bulwarq.threats.balls import Ball, L2Ball, LinfBall
 
 
+class InputLimits:
+    """Marks a model or schema whose `bounds` and `fixed_features` describe its inputs.
+
+    On a module of the user's own, such names may mean anything.
+    """
+
+
 @dataclass(frozen=True, eq=False)
 class Threat:
     """Inputs within `eps` of the original, in the inputs' own units.
@@ -57,9 +64,10 @@ class Threat:
         """
         if self.eps > torch.finfo(torch.result_type(x, 1.0)).max:
             raise InputError(f"eps is {self.eps:g}, more than {x.dtype} can hold. Give a smaller one.")
-        bounds = getattr(model, "bounds", None) if isinstance(self.bounds, str) else self.bounds
+        own = model if isinstance(model, InputLimits) else None
+        bounds = getattr(own, "bounds", None) if isinstance(self.bounds, str) else self.bounds
         scale = _scale(self.scale, x)
-        if fixed := list(getattr(model, "fixed_features", ())):
+        if fixed := list(getattr(own, "fixed_features", ())):
             scale[fixed] = 0
         return replace(self, bounds=_bounds(bounds, x), scale=scale)
 

@@ -48,11 +48,11 @@ def _decomposition(operation: Any) -> Any:
 
 
 def _controlled_rotation(operation: Any) -> list[Any]:
-    """Half the turn, then half back between two controlled flips, which reverse its direction."""
+    """Half the rotation, then half back between two controlled flips, which reverse its direction."""
     base, controls, values = operation.base, operation.control_wires, operation.control_values
     if base.name == "Rot":
         return [qml.ops.Controlled(part, controls, values) for part in base.decomposition()]
     flip = qml.ctrl(qml.X(base.wires), controls, values)
-    turn, basis = (qml.RZ, [qml.H(base.wires)]) if base.name == "RX" else (type(base), [])
+    rotation, basis = (qml.RZ, [qml.H(base.wires)]) if base.name == "RX" else (type(base), [])
     half = base.data[0] / 2
-    return [*basis, turn(half, base.wires), flip, turn(-half, base.wires), flip, *basis]
+    return [*basis, rotation(half, base.wires), flip, rotation(-half, base.wires), flip, *basis]
