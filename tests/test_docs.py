@@ -49,7 +49,11 @@ def test_the_reference_lists_every_public_name():
 
 def test_the_references_calls_have_the_codes_arguments():
     calls = re.findall(r"`([\w.]+)\(([^`]*)\)`", prose(ROOT / "docs/api.md"))
-    calls = [(name, words.split(", ") if words else []) for name, words in calls if name.partition(".")[0] in bq.__all__]
+    calls = [
+        (name, words.split(", ") if words else [])
+        for name, words in calls
+        if name.partition(".")[0] in bq.__all__
+    ]
     assert len(calls) > 30
     for name, words in calls:
         real = [each for each in inspect.signature(attrgetter(name)(bq)).parameters if each not in SHARED]

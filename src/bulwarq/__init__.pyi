@@ -21,6 +21,7 @@ from .interop import draw as draw
 from .interop import from_pennylane as from_pennylane
 from .interop import from_qasm as from_qasm
 from .interop import from_qiskit as from_qiskit
+from .interop import import_model as import_model
 from .interop import to_pennylane as to_pennylane
 from .interop import to_qasm as to_qasm
 from .interop import to_qiskit as to_qiskit

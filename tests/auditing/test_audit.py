@@ -157,7 +157,7 @@ def test_arguments_of_the_wrong_kind_are_refused(model, iris):
     for arguments, message in [
         ((model, iris.x_test), "data is a Tensor"),
         ((model, iris, 0.1), "threat is 0.1"),
-        (("m.safetensors", iris), "torch.nn.Module"),
+        (("m.safetensors", iris), "Give a torch module"),
     ]:
         with pytest.raises(InputError, match=message):
             bq.audit(*arguments)

@@ -236,6 +236,35 @@ if __name__ == "__main__":
     assert audit.no_theft
 
 
+def test_the_users_own_classifier_is_imported_and_its_next_step_hardens_it(bulwarq, refused):
+    Path("mine.py").write_text(
+        """
+import pennylane as qml
+
+@qml.qnode(qml.device("default.qubit", wires=1))
+def circuit(angle):
+    qml.RY(angle, 0)
+    return qml.expval(qml.Z(0))
+
+def classifier(slope, x):
+    return 0.5 - circuit(slope * x[2]) * 0.55
+
+def build():
+    return classifier, {"slope": 0.6}
+"""
+    )
+    words = "audit", "mine.py:build", "iris", "--classes", "setosa,versicolor", "--eps", 0.4, *QUICK
+    assert "--threshold 0.5" in refused(*words)
+    bulwarq(*words, "--threshold", 0.5)
+    audit = report()
+    assert audit.model.source == "classifier"
+    assert audit.clean_accuracy > 0.9
+    bulwarq(*shlex.split(audit.answers[0].step.command)[1:], "--epochs", 2)
+    hardened = bq.load("mine-hardened.safetensors")
+    assert hardened.outputs.threshold == 0.5
+    assert hardened.source_weights()["slope"] != 0.6
+
+
 @pytest.mark.parametrize(
     ("code", "message"),
     [

@@ -219,7 +219,7 @@ def test_refusals_name_the_cause_and_leave_pennylane_as_it_was(message):
 
 
 def test_bad_arguments():
-    with pytest.raises(UnsupportedError, match="no quantum circuit"):
+    with pytest.raises(UnsupportedError, match="no circuit of PennyLane"):
         bq.from_pennylane(nn.Linear(3, 2), torch.rand(3))
     with pytest.raises(InputError, match=r"example of shape \(2, 5\)"):
         bq.from_pennylane(layer(), torch.rand(2, 5))

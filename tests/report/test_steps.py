@@ -83,10 +83,11 @@ def test_a_sealed_model_can_be_hardened_and_served(mocker):
     assert serving.call_args.kwargs["class_only"]
 
 
-def test_a_module_of_the_users_own_gets_a_command_too():
+def test_a_module_that_no_file_can_hold_is_hardened_in_python():
     Path("mine.py").write_text(OWN_MODULE)
-    run(steps.harden(audited("mine.py:build iris")).command)
-    assert Path("hardened.safetensors").exists()
+    step = steps.harden(audited("mine.py:build iris"))
+    assert "bq.train" in step.action
+    assert not step.command
 
 
 def test_python_runs_though_no_threat_was_given(table_audit, table_model, table):

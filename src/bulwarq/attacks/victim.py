@@ -18,13 +18,11 @@ from bulwarq.models.model_state import Model, check_callable, frozen, shots_from
 from bulwarq.models.outputs import LOGITS
 from bulwarq.models.probe import blaming_the_input, checked_output
 from bulwarq.models.seeds import seeded
-from bulwarq.output.text import percent
-from bulwarq.results.accuracy import class_mean
+from bulwarq.models.threshold import check_assumed_threshold
 from bulwarq.threats import Threat
 
 REPEATS = 8  # runs of a random model behind each logit and gradient
 _VALUES_PER_CALL = 2**18
-_POOR, _GOOD = 0.6, 0.75  # mean accuracies over two classes
 
 
 @checked
@@ -94,15 +92,9 @@ class Victim:
 
     def check_threshold(self, labels: Tensor) -> None:
         """Refuse to assume a threshold of 0 for a score that the labels show to be meant for 0.5."""
-        if self._lone_scores is None or len(labels.unique()) < 2:
-            return
-        at_zero, at_half = (class_mean((self._lone_scores > cut) == labels.cpu(), labels) for cut in (0, 0.5))
-        if at_zero <= _POOR and at_half >= _GOOD:
-            raise InputError(
-                f"The model gives one score. It is right on {percent(at_half)} of rows if class 1 lies above "
-                f"0.5, and on {percent(at_zero)} if above 0, which is the default. Say which you mean, as in "
-                'model.outputs = bq.models.Outputs("score", threshold=0.5).'
-            )
+        if self._lone_scores is not None:
+            how = 'as in model.outputs = bq.models.Outputs("score", threshold=0.5)'
+            check_assumed_threshold(self._lone_scores, labels, how)
 
     def facing(self, threat: Threat) -> Threat:
         """Return `threat` with this model's bounds and fixed features, checked against the batch."""

@@ -33,6 +33,9 @@ def describe_model(model: nn.Module) -> ModelRecord:
         n_weights=sum(weight.numel() for weight in model.parameters()),
         settings=declared.settings,
         backends=tuple(dict.fromkeys(map(_backend_name, declared.backends))),
+        source=declared.source and visible(declared.source),
+        source_shots=declared.source_shots,
+        saveable=declared.schema is not None and not declared.untraced,
     )
 
 

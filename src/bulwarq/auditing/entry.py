@@ -17,24 +17,28 @@ from bulwarq.data.dataset import check_dataset
 from bulwarq.data.schema import check_alike
 from bulwarq.data.scored_rows import without_repeats
 from bulwarq.errors import InputError, option
+from bulwarq.interop import import_model
 from bulwarq.models.declaration import declaration_of
-from bulwarq.models.model_state import check_module
+from bulwarq.results.audit import Import
 from bulwarq.threats import Threat, check_threat
 
 
 def audit(
-    model: nn.Module,
+    model: Any,
     data: Dataset,
     threat: Threat | None = None,
     *,
-    before: nn.Module | None = None,
+    before: Any = None,
+    weights: Any = None,
+    threshold: float | None = None,
     only: Iterable[str] | None = None,
     theft: bool = True,
     seed: int = 0,
     progress: bool = True,
 ) -> Audit:
-    """Find out whether `model`, any torch module, can be fooled on the test rows of `data`, or stolen.
+    """Find out whether `model` can be fooled on the test rows of `data`, or stolen.
 
+    A model from another library is first given to `import_model`, with any `weights` and `threshold`.
     By default the threat moves each feature by a tenth of its bounds, or of its range where it has none.
     `before` is an earlier model to set beside this one. `only` names the sections to run, and `theft=False`
     is short for `only=["fooling"]`. Where a section cannot run, the others do and the result says why.
@@ -43,6 +47,8 @@ def audit(
     wanted = chosen_sections(only, theft=theft)
     chosen = relative_threat(data.schema) if threat is None else threat
     check_threat(chosen)
+    source, model = model, import_model(model, data, weights=weights, threshold=threshold)
+    before = None if before is None else import_model(before, data, threshold=threshold)
     models = [model] if before is None else [model, before]
     for each in models:
         _check_fits(each, data)
@@ -55,7 +61,12 @@ def audit(
             section.entries(request) if name in wanted else section.skipped("This test was switched off.")
         )
     return Audit(
-        seed=seed, model=describe_model(model), data=described, default_threat=threat is None, **entries
+        seed=seed,
+        model=describe_model(model),
+        data=described,
+        default_threat=threat is None,
+        imported=None if model is source else Import(weights=weights is not None, threshold=threshold),
+        **entries,
     )
 
 
@@ -72,8 +83,8 @@ def chosen_sections(only: Iterable[str] | None, *, theft: bool) -> list[str]:
 
 
 def _check_fits(model: nn.Module, data: Dataset) -> None:
-    check_module(model)
     declared = declaration_of(model)
+    declared.check_classifier()
     declared.check_held_out(data)
     if declared.schema and declared.knows_its_data:
         check_alike(declared.schema, data.schema, exact=True)
@@ -82,7 +93,8 @@ def _check_fits(model: nn.Module, data: Dataset) -> None:
 def _for_data(threat: Threat, models: list[nn.Module], data: Dataset) -> Threat:
     """Return one threat for all models. The data supplies the bounds and fixed features that they lack."""
     if isinstance(threat.bounds, str):
-        threat = replace(threat, bounds=getattr(models[0], "bounds", None) or data.bounds)
+        schema = declaration_of(models[0]).schema
+        threat = replace(threat, bounds=(schema and schema.bounds) or data.bounds)
     for owner in (data.schema, *models):
         threat = threat.for_model(owner, data.x_test)
     return threat

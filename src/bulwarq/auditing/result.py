@@ -25,6 +25,7 @@ class Audit(AuditRecord):
     if TYPE_CHECKING:  # the keys of the built-in sections
         robustness: Robustness | None
         before: Robustness | None
+        at_source_shots: Robustness | None
         theft: Theft | None
         no_theft: str | None
 
@@ -72,10 +73,15 @@ class Audit(AuditRecord):
     ) -> None:
         """Raise `ThresholdError` unless there is evidence that the model meets these thresholds.
 
-        Each applies to the lower of the overall accuracy and the mean over classes.
+        Each applies to the lower of the overall accuracy and the mean over classes. An import must meet them
+        both with exact values and at the shots of its source.
         """
         thresholds = Thresholds.of(min_robust_accuracy, min_certified_accuracy)
-        if failures := thresholds.failures(self._fooling(), self.data):
+        failures = thresholds.failures(self._fooling(), self.data)
+        if not failures and (sampled := self.at_source_shots):
+            opening = f"At the source's {self.model.source_shots:,} shots:"
+            failures = [f"{opening} {failure}" for failure in thresholds.failures(sampled, self.data)]
+        if failures:
             raise ThresholdError(visible("\n".join(failures)))
 
     def save(self, folder: PathLike) -> Path:

@@ -10,14 +10,12 @@ import bulwarq as bq
 from bulwarq.arguments import given
 from bulwarq.cli import options
 from bulwarq.cli.console import say, say_notes, show_audit
-from bulwarq.cli.user_code import build_model, file_and_function
+from bulwarq.cli.user_code import file_and_function, imported, opened
 from bulwarq.errors import InputError, ThresholdError
 from bulwarq.output.files import AUDIT_PAGE, AUDIT_RECORD, check_outputs
 from bulwarq.report import PAGE, RECORD
 
 if TYPE_CHECKING:
-    from torch import nn
-
     from bulwarq.data import Dataset
 
 
@@ -30,7 +28,7 @@ def audit(
         str,
         Argument(
             metavar="MODEL",
-            help="A model file, or FILE.py:FUNCTION for any torch module.",
+            help="A model file, or FILE.py:FUNCTION for a model of your own.",
             show_default=False,
         ),
     ],
@@ -41,6 +39,7 @@ def audit(
     min_robust_accuracy: Annotated[float | None, _threshold("attacked")] = None,
     min_certified_accuracy: Annotated[float | None, _threshold("proved")] = None,
     before: Annotated[str | None, Option(metavar="MODEL", help="An earlier model to compare with.")] = None,
+    threshold: options.Threshold = None,
     training_data: Annotated[
         str | None,
         Option(metavar="FILE", help="What the model was trained on, if DATA is a separate test file."),
@@ -70,9 +69,9 @@ def audit(
 ) -> None:
     """Find out whether a model can be fooled or stolen, and write a report."""
     thresholds = given(min_robust_accuracy=min_robust_accuracy, min_certified_accuracy=min_certified_accuracy)
-    references = [file_and_function(each) for each in (model, before) if each is not None]
+    references = [each for each in (model, before) if each is not None]
     outputs = {out / PAGE: AUDIT_PAGE, out / RECORD: AUDIT_RECORD}
-    check_outputs(outputs, [data, training_data, *(file for file, _ in references)])
+    check_outputs(outputs, [data, training_data, *(file_and_function(each)[0] for each in references)])
 
     import torch
 
@@ -90,9 +89,7 @@ def audit(
         if "fooling" not in sections:
             raise InputError("A threshold needs the attacks. Add --only fooling.")
     home = device_named(device)
-    models = [
-        bq.load(file) if function is None else build_model(file, function) for file, function in references
-    ]
+    models = list(map(opened, references))
     reading = given(
         label=label,
         ignore=ignore,
@@ -103,6 +100,12 @@ def audit(
         classes=classes,
     )
     loaded = _rows_to_audit(data, training_data, models, reading, seed)
+    # Beside a model of one's own, a model file keeps the threshold that it has.
+    own = [file_and_function(each)[1] is not None for each in references]
+    models = [
+        imported(one, loaded, threshold if mine or not any(own) else None)
+        for one, mine in zip(models, own, strict=True)
+    ]
     dataset, _ = without_repeats(loaded)
     if max_rows is not None:
         order = torch.randperm(len(dataset.x_test), generator=torch.Generator().manual_seed(seed))
@@ -114,7 +117,7 @@ def audit(
     result = bq.audit(
         views[0], dataset, threat, before=views[1] if before else None, only=sections, seed=seed
     )
-    run = invocation(model, data, dataset.schema, reading, eps=eps, norm=norm)
+    run = invocation(model, data, dataset.schema, reading, threshold, eps=eps, norm=norm)
     result = result.model_copy(update={"invocation": run})
     show_audit(result, result.save(out), guarded=min_certified_accuracy is not None)
     for view in views:
@@ -131,7 +134,7 @@ def audit(
 
 
 def _rows_to_audit(
-    source: str, training: str | None, models: list["nn.Module"], reading: dict[str, Any], seed: int
+    source: str, training: str | None, models: list[Any], reading: dict[str, Any], seed: int
 ) -> "Dataset":
     from bulwarq.cli.trained_model import read
     from bulwarq.data import load_audit_data
@@ -143,12 +146,7 @@ def _rows_to_audit(
             raise InputError(
                 "--training-data needs a model that remembers how its data was read. Leave it out."
             )
-        caveat = (
-            "This model does not record its training rows. If some of these were among them, they flatter it."
-        )
-        data = read(source, **reading, seed=seed)
-        say_notes([caveat])
-        return replace(data, notes=(*data.notes, caveat))
+        return _with_caveat(read(source, **reading, seed=seed))
     if unused := reading.keys() & {"fixed", "classes", "keep"}:
         raise InputError(
             f"The model remembers its classes and columns. Give --{min(unused)} to train instead."
@@ -167,4 +165,12 @@ def _rows_to_audit(
         whole = load_audit_data(source, schema.model_copy(update={"splits": ()}), **reading)
         data = replace(whole, x_train=data.x_train, y_train=data.y_train, schema=data.schema)
     say_notes(data.notes)
-    return data
+    return _with_caveat(data) if declaration_of(models[0]).source else data
+
+
+def _with_caveat(data: "Dataset") -> "Dataset":
+    caveat = (
+        "This model does not record its training rows. If some of these were among them, they flatter it."
+    )
+    say_notes([caveat])
+    return replace(data, notes=(*data.notes, caveat))

@@ -10,13 +10,19 @@ from bulwarq.results.audit import Invocation
 
 
 def invocation(
-    model: str, source: str, schema: Schema, reading: dict[str, Any], **threat: object
+    model: str,
+    source: str,
+    schema: Schema,
+    reading: dict[str, Any],
+    threshold: float | None,
+    **threat: object,
 ) -> Invocation:
     """`reading` holds the data options that were typed. `schema` supplies those that a model remembers."""
     return Invocation(
         model=visible(model),
         data=(visible(source), *typed(**reading)),
         new_data=(visible(source), *typed(**reading | _remembered(schema))),
+        importing=typed(threshold=threshold),
         threat=typed(**threat),
     )
 

@@ -62,6 +62,11 @@ Fixed = Annotated[
 ]
 ImageSize = Annotated[int | None, _count("Resize image files to N by N.")]
 
+Threshold = Annotated[
+    float | None,
+    Option(metavar="T", help="Where the lone output of FILE.py:FUNCTION turns to class 1.", show_default="0"),
+]
+
 Qubits = Annotated[int | None, _count("The circuit's width.")]
 Layers = Annotated[int | None, _count("The circuit's depth.")]
 Epochs = Annotated[int | None, _count("Passes over the training rows.")]

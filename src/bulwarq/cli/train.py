@@ -1,8 +1,7 @@
 """`bulwarq train`: train a model, with or without a defence."""
 
 from enum import StrEnum
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -10,12 +9,14 @@ import bulwarq as bq
 from bulwarq.arguments import given
 from bulwarq.cli import options
 from bulwarq.cli.options import typed
+from bulwarq.cli.user_code import file_and_function, imported, opened
 from bulwarq.errors import InputError
 from bulwarq.kinds import KINDS, trainable_kinds
 from bulwarq.output.files import MODEL_FILE, check_outputs
 
 if TYPE_CHECKING:
-    from bulwarq.data import Schema
+    from bulwarq.data import Dataset, Schema
+    from bulwarq.models import Classifier
     from bulwarq.training import Objective
 
 _DEFAULT_KIND = "reuploading"
@@ -36,7 +37,11 @@ def train(
         str | None,
         Option(metavar="NAME", help=f"One of {', '.join(trainable_kinds())}.", show_default=_DEFAULT_KIND),
     ] = None,
-    start: Annotated[Path | None, Option("--from", metavar="MODEL", help="A model to train further.")] = None,
+    start: Annotated[
+        str | None,
+        Option("--from", metavar="MODEL", help="A model file, or FILE.py:FUNCTION, to train further."),
+    ] = None,
+    threshold: options.Threshold = None,
     defense: Annotated[
         list[Defense] | None,
         Option(metavar="NAME", help=f"One of {', '.join(Defense)}. Repeat it to combine."),
@@ -75,34 +80,54 @@ def train(
         raise InputError(
             "--eps and --norm size a defence's attack, and there is none. Add --defense adversarial."
         )
-    check_outputs({output: MODEL_FILE}, [data, start])
+    if threshold is not None and not start:
+        raise InputError("--threshold is for a model of your own. Add --from FILE.py:FUNCTION.")
+    check_outputs({output: MODEL_FILE}, [data, start and file_and_function(start)[0]])
 
     from bulwarq.cli.placement import placed
     from bulwarq.cli.trained_model import finish, read
+    from bulwarq.models.declaration import declaration_of
     from bulwarq.models.placement import device_named
 
     home = device_named(device)
-    earlier = bq.load(start) if start else None
+    earlier = opened(start) if start else None
+    declared = declaration_of(earlier)
     reading = given(label=label, ignore=ignore, decimal=decimal, encoding=encoding)
-    like = earlier.schema if earlier and earlier.schema.ranges else None  # an import may have no data
-    kind = KINDS[earlier.kind if earlier else model or _DEFAULT_KIND]
+    like = declared.schema if declared.knows_its_data else None  # an import may have no data
+    kind = KINDS.get(declared.kind if start else model or _DEFAULT_KIND, KINDS["imported"])
     shaping = given(keep=keep, fixed=fixed, classes=classes, image_size=image_size)
     dataset = read(data, **reading, **shaping, like=like, seed=seed, stratify=not kind.sealed)
     size = given(n_qubits=qubits, n_layers=layers)
     if size and size.keys() - kind.build_settings.keys():
         raise InputError(f"A {model} model has no circuit to size. Leave out --qubits and --layers.")
-    classifier = earlier or kind.build(dataset, seed=seed, **size)
+    classifier = _saveable(earlier, dataset, threshold) if start else kind.build(dataset, seed=seed, **size)
     objective = _objective(defense, dataset.schema, eps, norm) if defense else None
     view = placed(classifier.to(home), backend, shots, budget, allow_same_provider, seed)
     schedule = given(epochs=epochs, batch_size=batch_size, learning_rate=learning_rate)
-    (bq.train if earlier else kind.fit)(
+    (bq.train if start else kind.fit)(
         view, dataset, defense=objective, balance=balance, seed=seed, **schedule
     )
     if like:
         view.schema = dataset.schema  # it also knows the rows held out here
     elif view.schema.ranges is None:  # it remembers no data, so its audit must be told again
         reading |= given(keep=keep, fixed=fixed, classes=classes)
-    finish(view, dataset, epochs, output, data, *typed(**reading, eps=eps, norm=norm, before=start))
+    finish(
+        view,
+        dataset,
+        epochs,
+        output,
+        data,
+        *typed(**reading, eps=eps, norm=norm, before=start, threshold=threshold),
+    )
+
+
+def _saveable(earlier: Any, data: "Dataset", threshold: float | None) -> "Classifier":
+    """Import a model, and refuse before any training if no file could hold the result."""
+    from bulwarq.storage.model_file import serialized
+
+    model: Any = imported(earlier, data, threshold)
+    serialized(model)
+    return model  # type: ignore[no-any-return]
 
 
 def _objective(

@@ -6,12 +6,15 @@ import importlib.util
 import sys
 import traceback
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import bulwarq as bq
 from bulwarq.errors import FileError, InputError
 
 if TYPE_CHECKING:
     from torch import nn
+
+    from bulwarq.data import Dataset
 
 
 def file_and_function(reference: str) -> tuple[Path, str | None]:
@@ -24,7 +27,19 @@ def file_and_function(reference: str) -> tuple[Path, str | None]:
     return Path(reference), None
 
 
-def build_model(file: Path, function: str) -> "nn.Module":
+def opened(reference: str) -> Any:
+    """Return the model in a model file, or whatever FILE.py:FUNCTION builds."""
+    file, function = file_and_function(reference)
+    return bq.load(file) if function is None else _built(file, function)
+
+
+def imported(model: Any, data: "Dataset", threshold: float | None) -> "nn.Module":
+    """Import what `opened` gave. A classifier that is a function comes in a pair with its weights."""
+    source, weights = model if isinstance(model, tuple) and len(model) == 2 else (model, None)
+    return bq.import_model(source, data, weights=weights, threshold=threshold)
+
+
+def _built(file: Path, function: str) -> Any:
     """Import `file` as Python would a script beside it, and call `function` with no arguments."""
     from torch import nn
 
@@ -51,8 +66,9 @@ def build_model(file: Path, function: str) -> "nn.Module":
         raise InputError(f"{file}:{function} failed{where} with {type(error).__name__}: {error}") from error
     if build is None:
         raise InputError(f"{file} defines no {function!r}. Name a function that returns the model.")
-    if not isinstance(model, nn.Module):
+    if not (callable(model) or hasattr(model, "predict") or isinstance(model, tuple)):
         raise InputError(
-            f"{file}:{function} returned the type {type(model).__name__}, but must return a torch.nn.Module."
+            f"{file}:{function} returned the type {type(model).__name__}, but must return a torch.nn.Module, "
+            "a fitted estimator, or a function and its weights."
         )
     return model

@@ -36,7 +36,7 @@ class Labels:
         ):
             raise InputError(f"{what} is {values[odd[0]]} in row {odd[0]}. Labels are whole numbers or text.")
         distinct = np.unique(values)
-        levels = [_spelt(value) for value in distinct[: MAX_CLASSES + 1].tolist()]
+        levels = [spelt(value) for value in distinct[: MAX_CLASSES + 1].tolist()]
         return cls.from_levels(distinct.searchsorted(values), levels, what)
 
     @classmethod
@@ -123,7 +123,7 @@ def as_column(labels: NDArray[Any]) -> NDArray[Any]:
     return labels.argmax(1) if numeric and is_one_hot(labels) else labels
 
 
-def _spelt(value: object) -> str:
+def spelt(value: object) -> str:
     if isinstance(value, bytes):
         return tidy(value.decode(errors="backslashreplace"))
     return tidy(str(int(value) if isinstance(value, float) else value))

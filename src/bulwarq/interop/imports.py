@@ -1,22 +1,52 @@
-"""The three importers. Each gives a trainable model on our engine, checked against its source."""
+"""The importers. Each gives a trainable model on our engine, checked against its source."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch import nn
+
+from bulwarq.arguments.extras import needs_extra
 from bulwarq.arguments.tensors import ArrayLike
 from bulwarq.data import Dataset
-from bulwarq.interop.sources import Bounds, import_source
-from bulwarq.models.imported import Imported
+from bulwarq.errors import InputError, LimitError, UnsupportedError, option
+from bulwarq.interop.examples import example_rows
+from bulwarq.interop.imported import Imported
+from bulwarq.interop.libraries import source_of
+from bulwarq.interop.recording import Bounds, import_source
+from bulwarq.interop.untraced import untraced
+from bulwarq.models.declaration import Declaring, declaration_of
 from bulwarq.output.files import PathLike
+
+
+def import_model(
+    source: Any, data: Dataset | ArrayLike, *, weights: Any = None, threshold: float | None = None
+) -> nn.Module:
+    """Import a torch module, a fitted estimator, or a function of `weights` and one input.
+
+    The result is checked against the source on rows of `data`. `threshold` is where a lone output turns to
+    class 1. A source that cannot be traced is wrapped as it is, and can be attacked but not proved or saved.
+    """
+    if declaration_of(source).backends or isinstance(source, Declaring):  # it is ours, or wraps one of ours
+        if weights is not None or threshold is not None:
+            raise InputError(
+                f"{option('weights' if threshold is None else 'threshold')} is for a model from another "
+                "library, and this one is Bulwarq's own. Leave it out."
+            )
+        return source  # type: ignore[no-any-return]
+    try:
+        return import_source(source_of(source, weights, example_rows(data)), data, threshold=threshold)
+    except (UnsupportedError, LimitError) as refusal:
+        return untraced(source, data, str(refusal), weights=weights, threshold=threshold)
 
 
 def from_pennylane(
     module: Any,
     example: ArrayLike | Dataset,
     *,
-    weights: Mapping[str, ArrayLike] | None = None,
+    weights: Mapping[str, Any] | None = None,
     bounds: Bounds = None,
     class_names: Sequence[str] | None = None,
+    threshold: float | None = None,
 ) -> Imported:
     """Import a `TorchLayer`, a torch module that calls QNodes, a QNode, or a function that calls QNodes.
 
@@ -24,9 +54,15 @@ def from_pennylane(
     `weights` gives a function's other arguments by name, and they become the model's weights.
     The source is run in eval mode, one sample at a time, and left as it was found.
     """
-    from bulwarq.interop.pennylane.source import pennylane_source
+    with needs_extra("pennylane"):
+        import pennylane  # noqa: F401
 
-    return import_source(pennylane_source(module, weights), example, bounds, class_names)
+    if not callable(module):
+        raise InputError(
+            f"from_pennylane takes a TorchLayer or a module with one, not a {type(module).__name__}."
+        )
+    source = source_of(module, weights, None if example is None else example_rows(example))
+    return import_source(source, example, bounds=bounds, class_names=class_names, threshold=threshold)
 
 
 def from_qiskit(
@@ -38,6 +74,7 @@ def from_qiskit(
     observables: Sequence[Any] | None = None,
     bounds: Bounds = None,
     class_names: Sequence[str] | None = None,
+    threshold: float | None = None,
 ) -> Imported:
     """Import a `QuantumCircuit`, an `EstimatorQNN`, a `TorchConnector` or a torch module that holds one.
 
@@ -48,7 +85,7 @@ def from_qiskit(
     from bulwarq.interop.qiskit.source import qiskit_source
 
     source = qiskit_source(circuit, inputs, weights, observables)
-    return import_source(source, example, bounds, class_names)
+    return import_source(source, example, bounds=bounds, class_names=class_names, threshold=threshold)
 
 
 def from_qasm(
@@ -60,6 +97,7 @@ def from_qasm(
     observables: Sequence[Any] | None = None,
     bounds: Bounds = None,
     class_names: Sequence[str] | None = None,
+    threshold: float | None = None,
 ) -> Imported:
     """Import an OpenQASM 2 or 3 file. The other arguments are those of `from_qiskit`."""
     from bulwarq.convert.qasm import read_qasm
@@ -72,4 +110,5 @@ def from_qasm(
         observables=observables,
         bounds=bounds,
         class_names=class_names,
+        threshold=threshold,
     )

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from bulwarq import models, split, training
+from bulwarq import interop, models, split, training
 
 if TYPE_CHECKING:
     from bulwarq.models import Classifier
@@ -71,7 +71,7 @@ KINDS = {
     "sealed": Kind(
         "Sealed split model", lambda: (split.Sealed, split.build_sealed, split.fit_sealed), sealed=True
     ),
-    "imported": Kind("Imported model", lambda: (models.Imported,), buildable=False),
+    "imported": Kind("Imported model", lambda: (interop.Imported,), buildable=False),
 }
 
 

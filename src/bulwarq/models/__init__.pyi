@@ -8,7 +8,6 @@ from .classical import convnet as convnet
 from .classical import fourier as fourier
 from .hybrid_model import Hybrid as Hybrid
 from .hybrid_model import hybrid as hybrid
-from .imported import Imported as Imported
 from .outputs import Outputs as Outputs
 from .quantum import QuantumClassifier as QuantumClassifier
 from .reuploading_model import Reuploading as Reuploading

@@ -35,6 +35,11 @@ class Declaration:
     class_names: tuple[str, ...] = ()
     front: Callable[[Tensor], Tensor] | None = None  # its map of flat rows, fitted to data but never trained
 
+    # Where it came from, if from another library.
+    source: str | None = None  # the name of the user's class or function
+    source_shots: int | None = None  # an import is exact, whatever its source was
+    untraced: str | None = None  # why it could not be imported, and so runs as its author wrote it
+
     # Where it runs.
     backends: tuple[Backend, ...] = ()
     circuits: "tuple[QuantumClassifier, ...]" = ()  # the parts that each run one circuit per row
@@ -54,6 +59,7 @@ class Declaration:
     # Each raises if the model must not be given this.
     check_inputs: Callable[[Tensor], object] = _nothing
     check_held_out: Callable[[Dataset], None] = _nothing
+    check_classifier: Callable[[], None] = _nothing  # raises if nobody has said how it picks a class
     check_private: Callable[[str], None] = _nothing  # takes an action whose circuits depend on labels
 
     @property

@@ -32,6 +32,9 @@ class ModelRecord(Record):
     n_weights: int
     settings: dict[str, bool | int | float | str]
     backends: tuple[str, ...]
+    source: str | None = None  # the class or function of the user's own that it came from
+    source_shots: int | None = None
+    saveable: bool = True  # False if it runs the user's code, which no model file can hold
 
 
 class Example(Record):
@@ -82,7 +85,15 @@ class Invocation(Record):
     model: str
     data: tuple[str, ...]  # the source, then its options
     threat: tuple[str, ...]
+    importing: tuple[str, ...] = ()  # the options for a model from another library
     new_data: tuple[str, ...]  # like `data`, with what a new model must be told and this one remembers
+
+
+class Import(Record):
+    """What an audit was told when it imported its model."""
+
+    weights: bool
+    threshold: float | None
 
 
 class AuditRecord(Result):
@@ -94,4 +105,5 @@ class AuditRecord(Result):
     model: ModelRecord
     data: DataRecord
     default_threat: bool = False  # the caller gave none
+    imported: Import | None = None
     invocation: Invocation | None = None

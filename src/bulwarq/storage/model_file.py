@@ -2,6 +2,7 @@
 
 import hashlib
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -13,6 +14,7 @@ from bulwarq.arguments.settings import problems
 from bulwarq.errors import BulwarqError, FileError, UnsupportedError
 from bulwarq.kinds import KINDS
 from bulwarq.models.base import Classifier
+from bulwarq.models.declaration import declaration_of
 from bulwarq.output.files import MODEL_FILE, PathLike, write_atomically
 from bulwarq.storage.description import Description, Header, rebuild
 from bulwarq.version import __version__
@@ -27,10 +29,18 @@ def save(model: nn.Module, path: PathLike) -> None:
     Only its owner may read the file. A model that `load` could not bring back is refused, and so is a `path`
     that holds anything but a model.
     """
-    if not isinstance(model, Classifier) or model.declaration().kind not in KINDS:
+    write_atomically(path, serialized(model), MODEL_FILE)
+
+
+def serialized(model: Any) -> bytes:
+    """Return the contents of the model's file."""
+    declared = declaration_of(model)
+    if declared.untraced:
+        raise UnsupportedError(f"No model file can hold this {declared.source}. {declared.untraced}")
+    if declared.schema is None or declared.kind not in KINDS:
         raise UnsupportedError(
             f"Only Bulwarq's own models can be saved, not a {type(model).__name__}. "
-            "Bring it in with from_pennylane or from_qiskit, or store its state_dict yourself."
+            "Bring it in with import_model, or store its state_dict yourself."
         )
     text = Description(
         format=FORMAT,
@@ -50,7 +60,7 @@ def save(model: nn.Module, path: PathLike) -> None:
     except ValueError as error:
         raise UnsupportedError(f"This model would not load again, so it was not saved. {error}") from error
     tensors[_CHECKSUM] = _checksum(text, tensors)
-    write_atomically(path, safetensors.torch.save(tensors, {_DESCRIPTION: text}), MODEL_FILE)
+    return safetensors.torch.save(tensors, {_DESCRIPTION: text})
 
 
 def load(path: PathLike) -> Classifier:

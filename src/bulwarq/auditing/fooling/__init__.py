@@ -7,7 +7,7 @@ from typing import Any
 
 from bulwarq.auditing.fooling import verdict
 from bulwarq.auditing.fooling.evidence import missing_evidence
-from bulwarq.auditing.fooling.measurement import robustness
+from bulwarq.auditing.fooling.measurement import at_source_shots, robustness
 from bulwarq.auditing.section import Figure, Request, Section
 from bulwarq.results.audit import AuditRecord, DataRecord, Robustness
 from bulwarq.results.finding import Answer, Finding
@@ -51,12 +51,13 @@ class Fooling(Section[Robustness]):
 
     @property
     def layout(self) -> dict[str, Any]:
-        return super().layout | {"before": Robustness | None}
+        return super().layout | {"before": Robustness | None, "at_source_shots": Robustness | None}
 
     def entries(self, request: Request) -> dict[str, Any]:
         """A model that cannot be attacked at all is the caller's mistake, so that error is not caught."""
         before = None if request.before is None else robustness(request.before, request)
-        return {self.key: self.measure(request), "before": before}
+        result = self.measure(request)
+        return {self.key: result, "before": before, "at_source_shots": at_source_shots(result, request)}
 
 
 FOOLING = Fooling()

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from bulwarq.auditing.descriptions import describe_model
 from bulwarq.auditing.fooling.influence import influence, movable_features
 from bulwarq.auditing.section import Request
+from bulwarq.backends import Simulator
 from bulwarq.certification import certify
 from bulwarq.data import Dataset, column_moves
 from bulwarq.data.scored_rows import row_weights
@@ -28,20 +29,24 @@ _UNCALIBRATED = Finding(
 )
 
 
-def robustness(model: nn.Module, request: Request, *, prove: bool = True) -> Robustness:
-    """Measure one model."""
+def robustness(
+    model: nn.Module, request: Request, *, prove: bool = True, earlier: Robustness | None = None
+) -> Robustness:
+    """Measure one model. The attacks also try what fooled an `earlier` view of it."""
     data, seed, progress = request.data, request.seed, request.progress
     x, y = data.x_test, data.y_test
     threat, reached = effective_threat(model, request)
     proof, no_proof = attempted_proof(model, threat, request) if prove else (None, None)
-    proved, candidates = (None, None) if proof is None else (proof.certified, _counterexamples(proof, x))
+    candidates = x if earlier is None else earlier.evaluation.adversarial.view(x.shape)
+    if proof is not None:
+        candidates = _with_counterexamples(proof, candidates)
     evaluation = evaluate(
         model,
         x,
         y,
         threat,
-        proved=proved,
-        candidates=candidates,
+        proved=None if proof is None else proof.certified,
+        candidates=None if candidates is x else candidates,
         weights=row_weights(data),
         seed=seed,
         progress=progress,
@@ -62,6 +67,15 @@ def robustness(model: nn.Module, request: Request, *, prove: bool = True) -> Rob
     )
 
 
+def at_source_shots(exact: Robustness, request: Request) -> Robustness | None:
+    """Measure an exact import again with the shots of its source, if that had any."""
+    declared = declaration_of(request.model)
+    if not (declared.source_shots and declared.on) or any(b.shots or b.noisy for b in declared.backends):
+        return None
+    view = declared.on(Simulator(shots=declared.source_shots, seed=request.seed))
+    return robustness(view, request, earlier=exact)
+
+
 def effective_threat(model: nn.Module, request: Request) -> tuple[Threat, float]:
     """Return the threat to the model and its influence. One that can move no feature has eps 0."""
     assert request.threat is not None
@@ -78,6 +92,8 @@ def attempted_proof(
     """Return the proof, or the reason why there is none."""
     if not threat.eps:
         return None, "Nothing could be changed, so there is nothing to prove."
+    if reason := declaration_of(model).untraced:
+        return None, f"A proof needs the model's circuit, and it could not be imported. {reason}"
     x, y = request.data.x_test, request.data.y_test
     try:
         weights = row_weights(request.data)
@@ -90,7 +106,7 @@ def attempted_proof(
         return None, f"No proof was tried. {error}"
 
 
-def _counterexamples(proof: Certification, x: Tensor) -> Tensor:
+def _with_counterexamples(proof: Certification, x: Tensor) -> Tensor:
     """Return `x` with the verifier's counterexamples in place, since attacks may miss some of them."""
     rows = x.to(proof.counterexamples, copy=True)
     rows[proof.broken] = proof.counterexamples.reshape(-1, *x.shape[1:])

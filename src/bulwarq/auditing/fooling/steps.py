@@ -9,28 +9,64 @@ from bulwarq.results.finding import Finding, advice
 
 
 def harden(audit: AuditRecord, *, again: bool = False) -> Finding:
-    action, run = "Train it against this attack, then audit it afresh.", audit.invocation
+    action = "Train it against this attack, then audit it afresh."
     if again:
         action = "Train it further against this attack, or check that the real threat is this large."
-    if run is None:
-        code = python(audit, "bq.train(model, data, defense=bq.defenses.Adversarial(threat))")
-        return training(audit, "harden", action, code)
-    options = "--defense", "adversarial", *run.threat
-    if ".py:" in run.model:  # the command line cannot save a module of the user's own
-        action = "Train your module with bq.defenses.Adversarial as its loss. This trains one to compare."
-        return training(audit, "harden", action, new_model("train", run, "hardened", *options))
-    output = unused_name(f"{PurePath(run.model).stem}-hardened")
-    code = command("train", *run.data, "--from", run.model, *options, "-o", output)
-    return training(audit, "harden", action, code)
+    if audit.model.source and not audit.model.n_weights:
+        return advice(
+            "harden",
+            "Bulwarq cannot train this model. Add attacked copies of its training rows, and fit it again.",
+        )
+    return _train_further(audit, "harden", action, "adversarial", "hardened")
+
+
+def _train_further(audit: AuditRecord, name: str, action: str, defense: str, suffix: str) -> Finding:
+    """Advise training the audited model itself."""
+    run, objective = audit.invocation, f"bq.defenses.{defense.capitalize()}(threat)"
+    if run and not audit.model.saveable:
+        return advice(name, f"{action} In Python, give it to bq.train with defense={objective}.")
+    if run:
+        output = unused_name(f"{PurePath(run.model.partition('.py:')[0]).stem}-{suffix}")
+        options = "--from", run.model, "--defense", defense, *run.threat, *run.importing, "-o", output
+        return training(audit, name, action, command("train", *run.data, *options))
+    code = f"bq.train({_trainable(audit)}, data, defense={objective})"
+    if audit.imported:
+        target = "weights" if audit.imported.weights else "model"
+        code = f"{_import(audit)}{code}\nimported.write_back({target})"
+    return training(audit, name, action, python(audit, code))
+
+
+def _trainable(audit: AuditRecord) -> str:
+    return "imported" if audit.imported else "model"
+
+
+def _told(audit: AuditRecord) -> str:
+    """Return the arguments that the import was given."""
+    if audit.imported is None:
+        return ""
+    weights, threshold = audit.imported.weights, audit.imported.threshold
+    return ", weights=weights" * weights + f", threshold={threshold}" * (threshold is not None)
+
+
+def _import(audit: AuditRecord) -> str:
+    return f"imported = bq.import_model(model, data{_told(audit)})\n" if audit.imported else ""
 
 
 def prove(audit: AuditRecord, result: Robustness) -> Finding:
-    action, run = "An attack that fails proves nothing. Train a provable model.", audit.invocation
-    if run is None and result.proof is None:
-        code = "bq.certify_smoothed(model, data.x_test, data.y_test, sigma=threat.eps, scale=threat.scale)"
+    action, run = "An attack that fails proves nothing.", audit.invocation
+    if result.proof is None and (run is None or audit.model.source):
+        action = "This model admits no exact proof. Smoothing covers any model."
+        if run:
+            return advice("smooth", f"{action} In Python, give it to bq.certify_smoothed.")
+        rows = "data.x_test, data.y_test, sigma=threat.eps, scale=threat.scale"
         return advice(
-            "smooth", "This model admits no exact proof. Smoothing covers any model.", python(audit, code)
+            "smooth",
+            action,
+            python(audit, f"{_import(audit)}bq.certify_smoothed({_trainable(audit)}, {rows})"),
         )
+    if audit.model.source and audit.model.n_weights:
+        return _train_further(audit, "prove", f"{action} Train it to be provable.", "certified", "certified")
+    action += " Train a provable model."
     if run is None:
         code = "provable = bq.models.reuploading(data)\n"
         code += "bq.train(provable, data, defense=bq.defenses.Certified(threat))"
@@ -43,7 +79,8 @@ def guard(audit: AuditRecord, result: Robustness, opening: str) -> Finding:
     action, run = f"{opening} make your tests fail if it slips.", audit.invocation
     least = f"{safe_threshold(result, audit.data):g}"
     if run is None:
-        code = f"bq.audit(model, data, threat, theft=False).require(min_certified_accuracy={least})"
+        code = f"bq.audit(model, data, threat{_told(audit)}, theft=False)"
+        code += f".require(min_certified_accuracy={least})"
         return advice("guard", action, python(audit, code))
-    options = *run.threat, "--min-certified-accuracy", least, "--no-theft", "--out", "check"
+    options = *run.threat, *run.importing, "--min-certified-accuracy", least, "--no-theft", "--out", "check"
     return advice("guard", action, command("audit", run.model, *run.data, *options))

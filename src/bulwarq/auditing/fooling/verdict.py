@@ -9,7 +9,7 @@ from bulwarq.auditing.fooling.evidence import has_learnt_nothing, missing_eviden
 from bulwarq.auditing.fooling.thresholds import Accuracy
 from bulwarq.output.text import counted, percent, shortened, span
 from bulwarq.report.words import enough_for_most, threat_in_brief, threat_in_full
-from bulwarq.results.audit import AuditRecord, DataRecord, Robustness
+from bulwarq.results.audit import AuditRecord, Robustness
 from bulwarq.results.base import binomial_interval
 from bulwarq.results.evaluation import Evaluation
 from bulwarq.results.finding import Answer, Finding, advice
@@ -46,6 +46,11 @@ def compared(result: Robustness, audit: AuditRecord) -> dict[str, Robustness]:
     return {"Before": before, "After": result} if before else {"": result}
 
 
+def _at_source_shots(audit: AuditRecord) -> dict[str, Robustness]:
+    sampled = getattr(audit, "at_source_shots", None)
+    return {f"At {audit.model.source_shots:,} shots": sampled} if sampled else {}
+
+
 def frequency(evaluation: Evaluation) -> str:
     """Say how often an attack works on a row that the model had right.
 
@@ -74,13 +79,13 @@ def answer(result: Robustness, audit: AuditRecord) -> Answer:
     verdict = partial(
         Answer,
         QUESTION,
-        untested=_untested(result, audit.data),
+        untested=_untested(result, audit),
         findings=(
             *(Finding(code="scope", severity="note", meaning=note) for note in notes if note),
             *gaps,
             *evaluation.warnings,
         ),
-        table=_table(models),
+        table=_table(models | _at_source_shots(audit)),
     )
     clean = f"With no attack it is right on {percent(evaluation.clean_accuracy)} of the test rows"
     if has_learnt_nothing(evaluation):
@@ -148,6 +153,11 @@ def _under_attack(result: Robustness, before: Robustness | None, audit: AuditRec
             f"The worst class is “{shortened(worst.name)}”, whose accuracy on "
             f"{counted(worst.n_samples, 'row')} {_change(worst.clean_accuracy, worst.robust_accuracy)}."
         ]
+    for sampled in _at_source_shots(audit).values():
+        sentences += [
+            f"At the {audit.model.source_shots:,} shots of its source, accuracy "
+            f"{_overall_change(sampled.evaluation)}."
+        ]
     if found := evaluation.warnings:
         sentences += [f"Read the {counted(len(found), 'warning')} below before you rely on this."]
     return " ".join(sentences)
@@ -163,8 +173,8 @@ def _change(clean: float, attacked: float) -> str:
     return f"{'falls' if attacked < clean else 'goes'} from {percent(clean)} to {percent(attacked)}"
 
 
-def _untested(result: Robustness, data: DataRecord) -> str:
-    evaluation = result.evaluation
+def _untested(result: Robustness, audit: AuditRecord) -> str:
+    evaluation, data = result.evaluation, audit.data
     tested = {row.label for row in evaluation.per_class}
     absent = [
         f"“{shortened(name)}”" for label, name in enumerate(evaluation.class_names) if label not in tested
@@ -175,7 +185,7 @@ def _untested(result: Robustness, data: DataRecord) -> str:
         things.append(f"the class {absent[0]}{more}, for lack of test rows")
     if data.n_unknown:
         things.append(f"{counted(data.n_unknown, 'row')} of classes that the model cannot name")
-    if result.model.backends and evaluation.draws == 1:
+    if result.model.backends and evaluation.draws == 1 and not _at_source_shots(audit):
         things.append("the shot noise of a real machine")
     return f"Not tested: {'; '.join(things)}."
 

@@ -1,10 +1,8 @@
 """Torch code that calls PennyLane's QNodes, as a source to import."""
 
 import copy
-import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,12 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bulwarq.arguments.extras import needs_extra
-from bulwarq.arguments.tensors import as_tensor, check_finite
-from bulwarq.errors import InputError, LimitError, UnsupportedError
+from bulwarq.errors import LimitError, UnsupportedError
 from bulwarq.interop.pennylane.decomposition import decomposed
 from bulwarq.interop.pennylane.internals import patched_qnode_call, patched_state_preparation
 from bulwarq.interop.pennylane.tapes import pauli_sums, read_tape, wire_order
-from bulwarq.interop.sources import Source, trainable
+from bulwarq.interop.sources import Source
+from bulwarq.interop.weights import input_first, mapped, named_tensors
 from bulwarq.program.tracer import Tracer
 
 with needs_extra("pennylane"):
@@ -28,60 +26,37 @@ _LOCAL_DEVICES = ("default.qubit", "default.mixed", "lightning.", "reference.qub
 _MOST_PROBABILITY_WIRES = 10
 
 
-def pennylane_source(module: Any, weights: Any) -> Source:
-    """Describe a module, or any other callable, whose circuits are QNodes."""
-    if not callable(module):
-        raise InputError(
-            f"from_pennylane takes a TorchLayer or a module with one, not a {type(module).__name__}."
-        )
-    exact = partial(patched_qnode_call, _call_exactly)
-    if not isinstance(module, nn.Module):
-        tensors = _function_weights({} if weights is None else weights)
-        return Source(
-            _of_input(module, tensors), _recorded, exact, tensors, torch.float64 if tensors else None
-        )
-    if weights is not None:
-        raise InputError(f"A {type(module).__name__} holds its own weights, so it takes no weights=.")
-    # A TorchLayer casts its weights to the input's type. Any other layer fixes the type.
-    parts = [part for part in module.modules() if not isinstance(part, qml.qnn.TorchLayer)]
-    fixed = [weight.dtype for part in parts for weight in part.parameters(False)]
-    return Source(module, _recorded, exact, trainable(module), fixed[0] if fixed else None)
+class QNodes:
+    """Takes over every call of a QNode."""
+
+    shots: int | None = None
+
+    def traced(self, tracer: Tracer) -> AbstractContextManager[None]:
+        return _recorded(tracer)
+
+    def exact(self) -> AbstractContextManager[None]:
+        return patched_qnode_call(_call_exactly)
+
+    def follows_input_type(self, part: nn.Module) -> bool:
+        return isinstance(part, qml.qnn.TorchLayer)
 
 
-def _function_weights(weights: Any) -> dict[str, Tensor]:
-    if not isinstance(weights, Mapping):
-        raise InputError(f"weights is a {type(weights).__name__}, but must map argument names to values.")
-    tensors = {}
-    for name, value in weights.items():
-        tensor = as_tensor(qml.math.to_numpy(value), f"The weight {name!r}")
-        if tensor.is_complex():
-            raise InputError(f"The weight {name!r} is complex. Give real numbers.")
-        check_finite(tensor.flatten(), f"The weight {name!r}")
-        tensors[name] = tensor.double().clone(memory_format=torch.contiguous_format)
-    return tensors
+def function_source(function: Any, weights: Mapping[str, Any], rows: Tensor | None) -> Source:
+    """Describe a QNode, or a function that calls QNodes."""
+    tensors, qnodes = named_tensors(weights), QNodes()
+    call, nested = input_first(function, weights), mapped(weights, lambda name, _: tensors[name])
 
+    def traced(x: Tensor, tracer: Tracer) -> Any:
+        with qnodes.traced(tracer):
+            return call(x, nested)
 
-def _of_input(function: Any, weights: dict[str, Tensor]) -> Callable[[Tensor], Any]:
-    """Bind a function's weights. The input goes to the one argument that is left."""
-    try:
-        arguments = inspect.signature(function).parameters.values()
-    except ValueError as error:
-        raise InputError(
-            f"{function!r:.60} is built in, so it calls no QNode. Give a function that does."
-        ) from error
-    named = [
-        a for a in arguments if a.name not in weights and a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD)
-    ]
-    required = [argument.name for argument in named if argument.default is argument.empty]
-    if len(required) > 1 or (weights and not named):
-        raise InputError(
-            f"The function takes {[argument.name for argument in arguments]}, and weights= gives "
-            f"{list(weights)}. Give every argument but the input, as in weights={{'name': array}}."
-        )
-    if not weights:
-        return function  # type: ignore[no-any-return]
-    name = required[0] if required else named[0].name
-    return lambda x: function(**{name: x}, **weights)
+    def exact(x: Tensor) -> Any:
+        with qnodes.exact():
+            return call(x, nested)
+
+    name = getattr(function, "__name__", type(function).__name__)
+    dtype = torch.float64 if tensors else None
+    return Source(name, traced, exact, tensors, dtype=dtype, shots=lambda: qnodes.shots)
 
 
 def _placed(qnode: Any, device: Any, diff_method: str | None) -> Any:

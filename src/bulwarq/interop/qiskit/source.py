@@ -1,8 +1,8 @@
 """Qiskit's circuits, estimator networks and torch connectors, as sources to import."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -14,9 +14,10 @@ from bulwarq.arguments.tensors import as_tensor
 from bulwarq.circuits import z_on_each
 from bulwarq.data.names import listed
 from bulwarq.errors import InputError, UnsupportedError
+from bulwarq.interop.modules import module_source
 from bulwarq.interop.patches import patched
 from bulwarq.interop.qiskit.network import Network
-from bulwarq.interop.sources import Source, trainable
+from bulwarq.interop.sources import Source
 from bulwarq.program.tracer import Tracer
 
 with needs_extra("qiskit"):
@@ -62,7 +63,7 @@ def _circuit_source(circuit: QuantumCircuit, inputs: Any, weights: Any, observab
     features = [_name(parameter) for parameter in _each([inputs] if isinstance(inputs, str) else inputs)]
     names = [*features, *(name for name, _ in pairs)]
     _check_names(circuit, names)
-    if observables is None:
+    if not (chosen := observables is not None):
         on_each = z_on_each(circuit.num_qubits)  # routing moves qubits, and the default follows them
         observables = [on_each[q] for q in circuit.layout.final_index_layout()] if circuit.layout else on_each
     elif isinstance(observables, str | SparsePauliOp) or not isinstance(observables, Iterable):
@@ -73,53 +74,66 @@ def _circuit_source(circuit: QuantumCircuit, inputs: Any, weights: Any, observab
         )
     network = Network(circuit, names, observables)
     values = {name: torch.tensor(value, dtype=torch.float64) for name, value in pairs}
-    tracers: list[Tracer] = []
 
-    def call(x: Tensor) -> Tensor:
-        x = x.reshape(1, x.numel())
-        if x.shape[1] != len(features):
+    def row(x: Tensor) -> Tensor:
+        if x.numel() != len(features):
             raise ValueError(f"The circuit has {len(features)} inputs.")
-        if tracers:
-            return network.run(x, list(values.values()), tracers[0])
-        return network.run_exactly(x, list(values.values()))
+        return x.reshape(1, x.numel())
 
-    @contextmanager
-    def routed(*tracer: Tracer) -> Iterator[None]:
-        tracers[:] = tracer
-        yield
-
-    return Source(call, routed, routed, values, torch.float64, len(features))
+    return Source(
+        "QuantumCircuit",
+        traced=lambda x, tracer: network.run(row(x), list(values.values()), tracer),
+        exact=lambda x: network.run_exactly(row(x), list(values.values())),
+        weights=values,
+        dtype=torch.float64,
+        n_inputs=len(features),
+        observables_chosen=chosen,
+    )
 
 
 def _module_source(module: nn.Module) -> Source:
-    try:
-        from qiskit_machine_learning.connectors import TorchConnector
-    except ModuleNotFoundError as error:
-        raise InputError(
-            "This module holds no TorchConnector, so it has no Qiskit circuit to import."
-        ) from error
+    connectors = Connectors()
+    network = getattr(module, "neural_network", None)
+    return module_source(module, [connectors], getattr(network, "num_inputs", None))
 
-    @cache
-    def network_of(connector: Any) -> Network:
-        qnn = connector.neural_network
-        _check_network(qnn)
-        names = [parameter.name for parameter in (*qnn.input_params, *qnn.weight_params)]
-        return Network(qnn.circuit, names, list(qnn.observables))
 
-    def routed(tracer: Tracer | None = None) -> Any:
+class Connectors:
+    """Takes over every call of a `TorchConnector`."""
+
+    shots: int | None = None
+
+    def __init__(self) -> None:
+        try:
+            from qiskit_machine_learning.connectors import TorchConnector
+        except ModuleNotFoundError as error:
+            raise InputError(
+                "This module holds no TorchConnector, so it has no Qiskit circuit to import."
+            ) from error
+        self._cls, self._network_of = TorchConnector, cache(_connected_network)
+
+    def traced(self, tracer: Tracer | None) -> AbstractContextManager[None]:
         def forward(_: Any, connector: Any, input_data: Tensor) -> Tensor:
-            network, rows = network_of(connector), torch.atleast_2d(input_data).flatten(0, -2)
+            network, rows = self._network_of(connector), torch.atleast_2d(input_data).flatten(0, -2)
             if tracer is None:
                 output = network.run_exactly(rows, connector.weight)
             else:
                 output = network.run(rows, connector.weight, tracer)
             return output.reshape(*input_data.shape[:-1], -1)
 
-        return patched(TorchConnector, "forward", forward)
+        return patched(self._cls, "forward", forward)
 
-    n_inputs = module.neural_network.num_inputs if isinstance(module, TorchConnector) else None
-    dtype = next((weight.dtype for weight in module.parameters()), torch.float32)
-    return Source(module, routed, routed, trainable(module), dtype, n_inputs)
+    def exact(self) -> AbstractContextManager[None]:
+        return self.traced(None)
+
+    def follows_input_type(self, part: nn.Module) -> bool:
+        return False
+
+
+def _connected_network(connector: Any) -> Network:
+    qnn = connector.neural_network
+    _check_network(qnn)
+    names = [parameter.name for parameter in (*qnn.input_params, *qnn.weight_params)]
+    return Network(qnn.circuit, names, list(qnn.observables))
 
 
 def _name(parameter: Any) -> str:

@@ -1,4 +1,4 @@
-"""A model brought in from PennyLane, Qiskit or OpenQASM."""
+"""A model brought in from another library."""
 
 import copy
 import math
@@ -9,16 +9,32 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from bulwarq.data import Schema
+from bulwarq.arguments.settings import Settings
+from bulwarq.backends.base import Shots
+from bulwarq.data import Dataset, Schema
 from bulwarq.errors import InputError, UnsupportedError
+from bulwarq.interop.libraries import write_back
 from bulwarq.models.declaration import Declaration
 from bulwarq.models.outputs import SIGNED_SCORE, Outputs
 from bulwarq.models.probe import probe_outputs
 from bulwarq.models.quantum import QuantumClassifier
+from bulwarq.models.recipe import Recipe
 from bulwarq.program.dependence import Dependences
 from bulwarq.program.listing import FIRST_STEP, INPUT, Listing
 from bulwarq.program.operations import CIRCUIT
 from bulwarq.program.runner import Program
+
+
+class Origin(Settings):
+    """What an import remembers of its source."""
+
+    source: str = "model"
+    shots: Shots = None
+    observables_chosen: bool = True
+
+
+class ImportedConfig(Listing):
+    origin: Origin = Origin()
 
 
 class ImportedHead(nn.Module):
@@ -44,9 +60,9 @@ class Imported(QuantumClassifier):
     """
 
     kind = "imported"
-    Config = Listing
+    Config = ImportedConfig
 
-    def __init__(self, schema: Schema, config: Listing) -> None:
+    def __init__(self, schema: Schema, config: ImportedConfig) -> None:
         n_outputs = math.prod(config.operands[config.result].shape)
         if (schema.n_features, schema.n_classes) != (config.n_inputs, max(2, n_outputs)):
             raise InputError(
@@ -87,7 +103,35 @@ class Imported(QuantumClassifier):
         return probe_outputs(copy.deepcopy(self), middle.to(self.like))
 
     def declaration(self) -> Declaration:
-        return replace(super().declaration(), settings={}, circuits=(self,) if self.single_circuit else ())
+        return replace(
+            super().declaration(),
+            settings={"source": self.config.origin.source},
+            source=self.config.origin.source,
+            source_shots=self.config.origin.shots,
+            circuits=(self,) if self.single_circuit else (),
+            check_classifier=self._check_observables_chosen,
+        )
+
+    @property
+    def config(self) -> ImportedConfig:
+        return self._shared["config"]  # type: ignore[no-any-return]
+
+    @config.setter
+    def config(self, config: ImportedConfig) -> None:
+        self._shared["config"] = config
+
+    def _check_observables_chosen(self) -> None:
+        if not self.config.origin.observables_chosen:
+            raise InputError(
+                "This is a bare circuit, and Z on each qubit is only our default, which may not be how your "
+                "classifier reads it. Import the classifier itself with import_model, or give observables=."
+            )
+
+    def note_training(self, data: Dataset, recipe: Recipe | None = None) -> None:
+        """Training fits the weights to the observables, whoever chose those."""
+        super().note_training(data, recipe)
+        origin = self.config.origin.model_copy(update={"observables_chosen": True})
+        self.config = self.config.model_copy(update={"origin": origin})
 
     def standalone_head(self) -> Callable[[Tensor], Tensor] | None:
         return super().standalone_head() if self._plain else None
@@ -121,3 +165,7 @@ class Imported(QuantumClassifier):
         sizes = [math.prod(shape) for _, shape in self.config.weights]
         pieces = zip(self.config.weights, self.program.weight.detach().split(sizes), strict=True)
         return {name: piece.reshape(shape).clone() for (name, shape), piece in pieces}
+
+    def write_back(self, source: object) -> None:
+        """Put the current weights into the model that was imported, or into a function's `weights` dict."""
+        write_back(self.source_weights(), source)

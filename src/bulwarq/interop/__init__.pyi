@@ -1,0 +1,9 @@
+from .exports import draw as draw
+from .exports import to_pennylane as to_pennylane
+from .exports import to_qasm as to_qasm
+from .exports import to_qiskit as to_qiskit
+from .imported import Imported as Imported
+from .imports import from_pennylane as from_pennylane
+from .imports import from_qasm as from_qasm
+from .imports import from_qiskit as from_qiskit
+from .imports import import_model as import_model
