@@ -2,7 +2,7 @@
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Annotated, Any, Protocol
 
@@ -15,6 +15,7 @@ from torch import Tensor
 from bulwarq.arguments.tensors import ArrayLike, as_tensor, check_finite, unit_rows
 from bulwarq.circuits import Circuit
 from bulwarq.circuits.angles import LARGEST_ANGLE, reduced_angles
+from bulwarq.circuits.outcomes import Outcomes, hashable
 from bulwarq.errors import InputError
 from bulwarq.torch_internals import in_func_transform
 
@@ -56,6 +57,29 @@ class Backend(Protocol):
         """
 
 
+class OutcomeReader:
+    """A backend whose `expectations` also takes `Outcomes`. Any other is asked for Z strings instead."""
+
+    def probabilities(
+        self: Any,
+        circuit: Circuit,
+        angles: ArrayLike,
+        qubits: Iterable[int] | None = None,
+        *,
+        state: ArrayLike | None = None,
+        wrt: Sequence[int] | None = None,
+    ) -> Tensor:
+        """Return the probability of each outcome of `qubits` (by default all), [B, 2^len(qubits)].
+
+        The first of `qubits` is an outcome's highest bit. With shots, the values are the frequencies in one
+        set of counts. The other arguments are those of `expectations`.
+        """
+        if not isinstance(qubits, Iterable | None):
+            raise InputError(f"qubits is {qubits!r}, but must be a list of qubit numbers.")
+        outcomes = Outcomes(circuit.n_qubits, tuple(range(circuit.n_qubits) if qubits is None else qubits))
+        return self.expectations(circuit, angles, outcomes, state=state, wrt=wrt)  # type: ignore[no-any-return]
+
+
 class StandIn(ABC):
     """Takes a backend's place to watch or probe a model. It checks no input and runs no circuit."""
 
@@ -64,7 +88,8 @@ class StandIn(ABC):
     def expectations(
         self, circuit: Circuit, angles: ArrayLike, observables: Sequence[str], **options: Any
     ) -> Tensor:
-        return self.answer(circuit, as_tensor(angles, "angles"), tuple(observables), options.get("state"))
+        wanted: Any = hashable(observables)  # only an `OutcomeReader` is given outcomes
+        return self.answer(circuit, as_tensor(angles, "angles"), wanted, options.get("state"))
 
     @abstractmethod
     def answer(self, circuit: Circuit, angles: Tensor, observables: tuple[str, ...], state: Any) -> Tensor:
