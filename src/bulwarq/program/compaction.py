@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from bulwarq.circuits import Circuit
+from bulwarq.circuits.outcomes import Observables
 from bulwarq.program.listing import CONSTANTS, FIRST_STEP, INPUT, Instruction, Listing, Operand, Part, Run
 from bulwarq.program.operations import CIRCUIT, is_pointwise
 from bulwarq.program.tracer import PLACE_BITS, Call, Tracer
@@ -47,7 +48,7 @@ def compact(tracer: Tracer, result: Tensor) -> tuple[Listing, Tensor]:
         return len(operands) - 1
 
     steps = []
-    runs: dict[tuple[Circuit, tuple[str, ...]], int] = {}
+    runs: dict[tuple[Circuit, Observables], int] = {}
     circuits = list(tracer.runs)
     for group in groups:
         members = [calls[old] for old in group]

@@ -18,8 +18,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from bulwarq.arguments.tensors import check_finite
-from bulwarq.backends.base import StandIn
+from bulwarq.backends.base import OutcomeReader, StandIn
 from bulwarq.circuits import Circuit
+from bulwarq.circuits.outcomes import Observables
 from bulwarq.errors import UnsupportedError
 from bulwarq.program.listing import CONSTANTS, FIRST_STEP, INPUT, WEIGHTS
 from bulwarq.program.operations import CIRCUIT, LINEAR, is_pointwise, is_storable, short_name
@@ -56,7 +57,7 @@ class Call:
     output: int | None = None
 
 
-class Tracer(StandIn):
+class Tracer(StandIn, OutcomeReader):
     """Collects the calls that lead from a sample and weights to a result. It also stands in as a backend."""
 
     read_outs = frozenset(  # the methods by which a value leaves torch
@@ -67,7 +68,7 @@ class Tracer(StandIn):
     def __init__(self, sample: Tensor, weights: dict[str, Tensor]) -> None:
         self.n_inputs, self.weights = sample.numel(), weights
         self.calls: list[Call] = []
-        self.runs: dict[tuple[Circuit, tuple[str, ...]], int] = {}
+        self.runs: dict[tuple[Circuit, Observables], int] = {}
         self.constants: list[Tensor] = []
         self._n_constants = 0
         self._storages: dict[int, tuple[Tensor, Tensor]] = {}  # the tensor keeps its address from reuse
@@ -90,7 +91,7 @@ class Tracer(StandIn):
                 raise self._refusal
 
     def answer(
-        self, circuit: Circuit, angles: Tensor, observables: tuple[str, ...], state: Any, **options: int
+        self, circuit: Circuit, angles: Tensor, observables: Observables, state: Any, **options: int
     ) -> Tensor:
         """Record a circuit. Nothing is simulated, since no recording may depend on values."""
         operands = {"angles": angles} if state is None else {"angles": angles, "state": state}
