@@ -10,6 +10,7 @@ from bulwarq.interop.pennylane.internals import is_traced_twice
 
 PATCHED = {
     "pennylane:QNode.__call__": "self args kwargs",
+    "pennylane.capture:CaptureMeta.__call__": "args kwargs",
     "pennylane:StatePrep._preprocess": "state wires pad_with normalize validate_norm",
     "qiskit_machine_learning.connectors:TorchConnector.forward": "self input_data",
 }

@@ -9,7 +9,7 @@ _LOCK = threading.RLock()
 
 
 @contextmanager
-def patched(cls: type, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+def patched(cls: object, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
     """Send this thread's calls of a method to `replacement(original, *args)`. Other threads notice nothing.
 
     The class is changed, and not its instances, since a model may reach a circuit through any closure.

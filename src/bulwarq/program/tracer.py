@@ -7,7 +7,7 @@ own, and an operator that only moves elements is applied to the tags and leaves 
 
 import sysconfig
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 from bulwarq.arguments.tensors import check_finite
 from bulwarq.backends.base import OutcomeReader, StandIn
@@ -89,6 +89,20 @@ class Tracer(StandIn, OutcomeReader):
         finally:
             if self._refusal:  # even if the watched code caught it, or failed for want of the value
                 raise self._refusal
+
+    def first_of(self, *ways: Callable[[], Any]) -> Any:
+        """Return the result of the first way that can be traced. If none can, raise the first's error."""
+        errors = []
+        for way in ways:
+            try:
+                result = way()
+                if not self._refusal:
+                    return result
+                errors.append(self._refusal)
+            except Exception as error:
+                errors.append(self._refusal or error)
+            self._refusal = None
+        raise errors[0]
 
     def answer(
         self, circuit: Circuit, angles: Tensor, observables: Observables, state: Any, **options: int
@@ -263,6 +277,13 @@ class Tracer(StandIn, OutcomeReader):
         return tags.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
+def read_out(tensor: Tensor, through: str) -> Any:
+    """Return a NumPy copy of a constant. For any other tensor, a tracer's refusal names `through`."""
+    if has_torch_function((tensor,)):
+        return handle_torch_function(read_out, (tensor,), tensor, through)
+    return tensor.numpy(force=True).copy()
+
+
 def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
@@ -282,6 +303,8 @@ class _Functions(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if func is check_finite:  # it reads values, but changes none
             return None
+        if func is read_out and self.tracer.follows(args[0]):
+            self.tracer.refuse_reading(args[1])
         if name in self.tracer.read_outs and self.tracer.follows(args):
             self.tracer.refuse_reading(name)
         if name == "__deepcopy__" and self.tracer.follows(args[0]):

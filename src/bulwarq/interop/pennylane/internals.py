@@ -13,6 +13,7 @@ with needs_extra("pennylane"):
     import pennylane as qml
 
 patched_qnode_call = partial(patched, qml.QNode, "__call__")
+patched_construction = partial(patched, qml.capture.CaptureMeta, "__call__")  # of operators and measurements
 patched_state_preparation = partial(patched, qml.StatePrep, "_preprocess")
 
 

@@ -1,7 +1,7 @@
 """Torch code that calls PennyLane's QNodes, as a source to import."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -11,9 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bulwarq.arguments.extras import needs_extra
-from bulwarq.errors import LimitError, UnsupportedError
+from bulwarq.errors import BulwarqError, LimitError, UnsupportedError
+from bulwarq.interop.numpy.arrays import holds_traced, tensor_of, unwrapped
+from bulwarq.interop.numpy.tracing import for_caller, run_numpy
 from bulwarq.interop.pennylane.decomposition import decomposed
-from bulwarq.interop.pennylane.internals import patched_qnode_call, patched_state_preparation
+from bulwarq.interop.pennylane.internals import (
+    patched_construction,
+    patched_qnode_call,
+    patched_state_preparation,
+)
 from bulwarq.interop.pennylane.tapes import pauli_sums, read_tape, wire_order
 from bulwarq.interop.sources import Source
 from bulwarq.interop.weights import input_first, mapped, named_tensors
@@ -22,12 +28,12 @@ from bulwarq.program.tracer import Tracer
 with needs_extra("pennylane"):
     import pennylane as qml
 
-_LOCAL_DEVICES = ("default.qubit", "default.mixed", "lightning.", "reference.qubit")
+_LOCAL_DEVICES = ("default.qubit", "default.mixed", "lightning.", "reference.qubit", "bulwarq.qubit")
 _MOST_PROBABILITY_WIRES = 10
 
 
 class QNodes:
-    """Takes over every call of a QNode."""
+    """Takes over every call of a QNode, from torch code or from NumPy code."""
 
     shots: int | None = None
 
@@ -35,45 +41,97 @@ class QNodes:
         return _recorded(tracer)
 
     def exact(self) -> AbstractContextManager[None]:
-        return patched_qnode_call(_call_exactly)
+        return patched_qnode_call(self._call_exactly)
 
     def follows_input_type(self, part: nn.Module) -> bool:
         return isinstance(part, qml.qnn.TorchLayer)
 
+    def _call_exactly(self, call: Any, qnode: Any, *args: Any, **kwargs: Any) -> Any:
+        if shots := qnode.shots.total_shots:
+            self.shots = min(shots, self.shots or shots)
+        device = qnode.device
+        if not _is_local(device) or _name(device) == "bulwarq.qubit":  # our engine is no check of itself
+            device = qml.device("default.qubit", wires=device.wires)
+        # No gradient is needed, but some operators survive only the path that leaves tensors as they are.
+        method = "backprop" if device.name == "default.qubit" else None
+        interface = "torch" if holds_traced([args, kwargs], Tensor) else qnode.interface
+        return call(_refusing_collapse(_placed(qnode, device, method, interface)), *args, **kwargs)
+
+
+def refusing_remote() -> AbstractContextManager[None]:
+    """Inside the block, refuse a QNode that is not on a local simulator before it sends anything."""
+
+    def call_locally(call: Any, qnode: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _is_local(qnode.device):
+            raise UnsupportedError(
+                f"This model runs a QNode on the device {_name(qnode.device)!r}, which may be remote and "
+                "cost money. Put it on a local simulator, such as default.qubit."
+            )
+        return call(qnode, *args, **kwargs)
+
+    return patched_qnode_call(call_locally)
+
 
 def function_source(function: Any, weights: Mapping[str, Any], rows: Tensor | None) -> Source:
-    """Describe a QNode, or a function that calls QNodes."""
-    tensors, qnodes = named_tensors(weights), QNodes()
-    call, nested = input_first(function, weights), mapped(weights, lambda name, _: tensors[name])
+    """Describe a QNode, or a function that calls QNodes. It may be written for torch or for NumPy."""
+    tensors, qnodes, call = named_tensors(weights), QNodes(), input_first(function, weights)
+
+    def copies(x: Tensor, convert: Callable[[Tensor], Any] = torch.clone) -> tuple[Any, Any]:
+        return convert(x), mapped(weights, lambda name, _: convert(tensors[name]))
+
+    def in_torch(x: Tensor) -> Any:
+        with qnodes.exact():
+            return call(*copies(x))
+
+    def in_numpy(x: Tensor) -> Any:
+        with qnodes.exact():
+            return call(*copies(x, lambda tensor: tensor.double().numpy(force=True).copy()))
+
+    if holds_traced(dict(weights), Tensor) or rows is None:
+        for_numpy = False
+    elif (output := _first_output(in_numpy, rows)) is not None:
+        for_numpy = not holds_traced(output, Tensor)
+    else:  # if it runs on neither, the error to show is that on the user's own kind of array
+        for_numpy = bool(tensors) and _first_output(in_torch, rows) is None
 
     def traced(x: Tensor, tracer: Tracer) -> Any:
+        # Code that suits both, as with qml.math, may be traceable in only one. The check is against its own.
+        ways = [lambda: run_numpy(call, *copies(x))] * for_numpy + [lambda: call(*copies(x))]
         with qnodes.traced(tracer):
-            return call(x, nested)
-
-    def exact(x: Tensor) -> Any:
-        with qnodes.exact():
-            return call(x, nested)
+            return tracer.first_of(*ways)
 
     name = getattr(function, "__name__", type(function).__name__)
-    dtype = torch.float64 if tensors else None
+    exact, dtype = in_numpy if for_numpy else in_torch, torch.float64 if tensors else None
     return Source(name, traced, exact, tensors, dtype=dtype, shots=lambda: qnodes.shots)
 
 
-def _placed(qnode: Any, device: Any, diff_method: str | None) -> Any:
+def _first_output(run: Callable[[Tensor], Any], rows: Tensor) -> Any:
+    """Return the output for one sample, in whichever form the function takes it, or None if it fails."""
+    rows = torch.atleast_1d(rows if rows.is_floating_point() else rows.float())
+    for x in [rows[0], rows[:1], rows[0].flatten(), rows] if rows.ndim > 1 else [rows, rows[None]]:
+        try:
+            return run(x)
+        except BulwarqError:
+            raise
+        except Exception:  # the user's own code, which may raise anything
+            continue
+    return None
+
+
+def _name(device: Any) -> str:
+    return str(getattr(device, "short_name", device.name))
+
+
+def _is_local(device: Any) -> bool:
+    return _name(device).startswith(_LOCAL_DEVICES)
+
+
+def _placed(qnode: Any, device: Any, diff_method: str | None, interface: str = "torch") -> Any:
     """Return a copy of the QNode, with its transforms, that runs on `device` without shots."""
     placed = copy.copy(qnode)
-    placed.device, placed.diff_method, placed.interface = device, diff_method, "torch"
+    placed.device, placed.diff_method, placed.interface = device, diff_method, interface
     placed.execute_kwargs = {"cache": False}
     return qml.set_shots(placed, None)
-
-
-def _call_exactly(call: Any, qnode: Any, *args: Any, **kwargs: Any) -> Any:
-    device = qnode.device
-    if not str(getattr(device, "short_name", device.name)).startswith(_LOCAL_DEVICES):
-        device = qml.device("default.qubit", wires=device.wires)
-    # No gradient is needed, but some operators survive only the path that leaves tensors as they are.
-    method = "backprop" if device.name == "default.qubit" else None
-    return call(_refusing_collapse(_placed(qnode, device, method)), *args, **kwargs)
 
 
 @qml.transform  # type: ignore[untyped-decorator]
@@ -96,7 +154,16 @@ def _refusing_collapse(tape: Any) -> Any:
 @contextmanager
 def _recorded(tracer: Tracer) -> Iterator[None]:
     def call_recorded(call: Any, qnode: Any, *args: Any, **kwargs: Any) -> Any:
-        return call(_placed(qnode, _TracingDevice(qnode.device.wires, tracer), "backprop"), *args, **kwargs)
+        placed = _placed(qnode, _TracingDevice(qnode.device.wires, tracer), "backprop")
+        return for_caller(call(placed, *args, **kwargs))
+
+    def construct(original: Any, kind: type, *args: Any, **kwargs: Any) -> Any:
+        return original(kind, *map(parameter, args), **{key: parameter(x) for key, x in kwargs.items()})
+
+    def parameter(thing: Any) -> Any:
+        # PennyLane would turn a list into a NumPy array. It gets tensors, whatever the user's code holds.
+        thing = unwrapped(thing)
+        return tensor_of(thing) if tracer.follows(thing) else thing
 
     def prepare(
         original: Any, state: Any, wires: Any, pad_with: Any, normalize: bool, validate_norm: bool
@@ -108,7 +175,11 @@ def _recorded(tracer: Tracer) -> Iterator[None]:
         state = torch.as_tensor(state)
         return F.pad(state, (0, 2 ** len(qml.wires.Wires(wires)) - state.shape[-1]), value=pad_with or 0)
 
-    with patched_qnode_call(call_recorded), patched_state_preparation(prepare):
+    with (
+        patched_qnode_call(call_recorded),
+        patched_construction(construct),
+        patched_state_preparation(prepare),
+    ):
         yield
 
 

@@ -1,0 +1,1 @@
+"""Running NumPy code on torch tensors, so that it can be traced."""
