@@ -34,7 +34,7 @@ with needs_extra("qiskit"):
 
 MAX_EXECUTIONS = 10_000_000  # IBM's cap on a Sampler job
 _MAX_SIMULATED = 2_000_000  # Aer holds every shot as a string
-_LOCAL = (AerBackend, FakeBackendV2, GenericBackendV2, BasicSimulator)
+LOCAL_BACKENDS = (AerBackend, FakeBackendV2, GenericBackendV2, BasicSimulator)
 _ENDED = (JobError, RuntimeInvalidStateError, RuntimeJobMaxTimeoutError)  # failed, cancelled, ran too long
 
 
@@ -60,7 +60,7 @@ class QiskitService(Service):
         self._layout = None if layout is None else list(layout)
         if self._layout is not None:
             check_layout(self._layout, self._target, backend.name)
-        local, self.reattaches = isinstance(backend, _LOCAL), isinstance(backend, IBMBackend)
+        local, self.reattaches = isinstance(backend, LOCAL_BACKENDS), isinstance(backend, IBMBackend)
         library = type(backend).__module__.split(".")[0].removeprefix("qiskit_").split("_")[0]
         self.provider = provider or (None if local else "ibm" if self.reattaches else library)
         self.name = backend.name if layout is None else f"{backend.name} {self._layout}"
@@ -158,7 +158,7 @@ class QiskitService(Service):
         if isinstance(backend, AerSimulator):
             return SamplerV2(backend, {"simulator": {"seed_simulator": seed}})
         # IBM's sampler would answer for another provider's machine by simulating it.
-        options = {"seed_simulator": seed} if isinstance(backend, _LOCAL) else {}
+        options = {"seed_simulator": seed} if isinstance(backend, LOCAL_BACKENDS) else {}
         return BackendSamplerV2(backend=backend, options=options)
 
     def _simulator_for(self, circuit: Circuit, groups: tuple[Group, ...]) -> Any:
