@@ -138,8 +138,8 @@ def conditional(circuit):
 
 REFUSED = {
     "measures qubit 1 and then applies cx": lambda c: (c.measure(1, 0), c.cx(0, 1)),
-    r"reset on qubit\(s\) \[1\]": lambda c: c.reset(1),
-    "initialize holds a reset": lambda c: c.initialize([0, 1], 0),
+    r"reset on qubit\(s\) \[1\]": lambda c: (c.h(1), c.reset(1)),
+    "initialize and raw_feature_vector hold a reset": lambda c: (c.h(0), c.initialize([0, 1], 0)),
     "if_else": conditional,
     "'mystery' has no definition": lambda c: c.append(Gate("mystery", 1, []), [0]),
 }

@@ -23,9 +23,21 @@ MAX_GATES = 200_000
 _GATES = {theirs: ours for ours, theirs in QISKIT_NAMES.items()}
 _IDLE = (Barrier, Delay, IGate, GlobalPhaseGate)
 
+Preparations = dict[tuple[int, ...], list[Any]]  # from qubits, lowest bit first, to their amplitudes
+
 
 def read_circuit(circuit: QuantumCircuit) -> tuple[Circuit, list[ParameterExpression]]:
     """Return the circuit, without its global phase and final measurements, and each slot's expression."""
+    result, expressions, preparations = read_prepared_circuit(circuit)
+    if preparations:
+        raise UnsupportedError(
+            "The circuit takes amplitudes as parameters, and only angles can be read here."
+        )
+    return result, expressions
+
+
+def read_prepared_circuit(circuit: QuantumCircuit) -> tuple[Circuit, list[ParameterExpression], Preparations]:
+    """Also return the start state that `raw_feature_vector` gives to qubits before any gate acts on them."""
     if not 1 <= circuit.num_qubits <= MAX_QUBITS:
         raise LimitError(
             f"The circuit has {circuit.num_qubits} qubits, and an import takes 1 to {MAX_QUBITS}. "
@@ -35,7 +47,9 @@ def read_circuit(circuit: QuantumCircuit) -> tuple[Circuit, list[ParameterExpres
         raise LimitError(f"The circuit has more than {MAX_GATES:,} gates, which is the most an import takes.")
     slots: dict[ParameterExpression, Slot] = {}
     measured: set[int] = set()
+    used: set[int] = set()
     operations: list[Operation] = []
+    preparations: Preparations = {}
 
     def angle(value: Any) -> float | Slot:
         if isinstance(value, ParameterExpression) and value.parameters:
@@ -43,10 +57,18 @@ def read_circuit(circuit: QuantumCircuit) -> tuple[Circuit, list[ParameterExpres
         return float(value)
 
     for operation, qubits in _flattened(circuit, range(circuit.num_qubits)):
+        if isinstance(operation, _IDLE) or (isinstance(operation, Reset) and used.isdisjoint(qubits)):
+            continue
         if isinstance(operation, Measure):
             measured.update(qubits)
-        elif isinstance(operation, _IDLE):
-            continue
+        elif _takes_amplitudes(operation) and used.isdisjoint(qubits):
+            preparations[qubits] = operation.params
+        elif _takes_amplitudes(operation) or isinstance(operation, Reset):
+            raise UnsupportedError(
+                f"The circuit has a reset on qubit(s) {list(qubits)} after other operations there, and only "
+                "unitary circuits can be imported. Qiskit's initialize and raw_feature_vector hold a reset, "
+                "so they must come first."
+            )
         elif measured.intersection(qubits):
             raise UnsupportedError(
                 f"The circuit measures qubit {min(measured.intersection(qubits))} and then applies "
@@ -54,7 +76,13 @@ def read_circuit(circuit: QuantumCircuit) -> tuple[Circuit, list[ParameterExpres
             )
         else:
             operations.append(Operation(_GATES[operation.name], qubits, tuple(map(angle, operation.params))))
-    return Circuit(circuit.num_qubits, operations), list(slots)
+        used.update(qubits)
+    return Circuit(circuit.num_qubits, operations), list(slots), preparations
+
+
+def _takes_amplitudes(operation: Any) -> bool:
+    # By name, since qiskit-machine-learning is no dependency of ours.
+    return type(operation).__name__ == "ParameterizedInitialize" and bool(operation.is_parameterized())
 
 
 def _size(circuit: QuantumCircuit, sizes: dict[str, int]) -> int:
@@ -69,24 +97,23 @@ def _size(circuit: QuantumCircuit, sizes: dict[str, int]) -> int:
 
 
 def _flattened(circuit: QuantumCircuit, places: Sequence[int]) -> Iterator[tuple[Any, tuple[int, ...]]]:
-    """Yield the gates of our table, measurements and idle steps. All else is opened or refused."""
+    """Yield our gates, measurements, preparations and idle steps. All else is opened or refused."""
     for instruction in circuit.data:
         operation = instruction.operation
         qubits = tuple(places[circuit.find_bit(qubit).index] for qubit in instruction.qubits)
         # A name alone proves nothing, since a user's own gate may bear a standard one.
         known = instruction.is_standard_gate() and operation.name in _GATES
-        if known or isinstance(operation, (Measure, *_IDLE)):
+        if known or isinstance(operation, (Measure, Reset, *_IDLE)) or _takes_amplitudes(operation):
             yield operation, qubits
         else:
             yield from _flattened(_definition(operation, qubits), qubits)
 
 
 def _definition(operation: Any, qubits: tuple[int, ...]) -> QuantumCircuit:
-    if isinstance(operation, Reset | ControlFlowOp):
-        what = "a reset" if isinstance(operation, Reset) else f"classical control ({operation.name})"
+    if isinstance(operation, ControlFlowOp):
         raise UnsupportedError(
-            f"The circuit has {what} on qubit(s) {list(qubits)}, and only unitary circuits can be imported. "
-            "Remove it. Qiskit's initialize holds a reset, and prepare_state does not."
+            f"The circuit has classical control ({operation.name}) on qubit(s) {list(qubits)}, and only "
+            "unitary circuits can be imported. Remove it."
         )
     refusal = f"The operation {operation.name!r} has no definition in gates, so it cannot be imported."
     try:

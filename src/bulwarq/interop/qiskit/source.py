@@ -17,6 +17,7 @@ from bulwarq.errors import InputError, UnsupportedError
 from bulwarq.interop.modules import module_source
 from bulwarq.interop.patches import patched
 from bulwarq.interop.qiskit.network import Network
+from bulwarq.interop.qiskit.primitives import refusing_remote as refusing_remote
 from bulwarq.interop.sources import Source
 from bulwarq.program.tracer import Tracer
 
