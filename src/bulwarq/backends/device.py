@@ -15,12 +15,13 @@ from torch import Tensor
 from bulwarq.arguments import as_path
 from bulwarq.arguments.settings import Seed, Settings, check_fields, validated
 from bulwarq.arguments.tensors import ArrayLike
-from bulwarq.backends.base import Shots, check_inputs
+from bulwarq.backends.base import OutcomeReader, Shots, check_inputs
 from bulwarq.backends.gradients import Estimator, MethodName, method_named, untie
 from bulwarq.backends.jobs import Cost, Job, Service
 from bulwarq.backends.measurement import Values, groups_of
 from bulwarq.backends.preparation import preparation_angles, with_preparation
 from bulwarq.circuits import Circuit, check_observables
+from bulwarq.circuits.outcomes import Observables
 from bulwarq.errors import BackendError, BulwarqError, InputError, LimitError, option
 from bulwarq.output.files import PathLike
 
@@ -31,7 +32,7 @@ class _Request(Settings):
 
 
 @dataclass(eq=False, repr=False)
-class Device:
+class Device(OutcomeReader):
     """A backend that runs its circuits through another library. `spent` totals what it has sent."""
 
     _service: Service
@@ -119,7 +120,7 @@ class Device:
             self._journal.finish()
 
     def _measure(
-        self, circuit: Circuit, angles: Tensor, observables: tuple[str, ...], start: Tensor | None
+        self, circuit: Circuit, angles: Tensor, observables: Observables, start: Tensor | None
     ) -> Tensor:
         if not len(angles):
             return angles.new_zeros(0, len(observables))

@@ -19,9 +19,10 @@ from bulwarq.arguments.settings import check_fields
 from bulwarq.arguments.tensors import unit_rows
 from bulwarq.circuits import GATES, Circuit, Factor, Slot
 from bulwarq.circuits.angles import reduced_constant
+from bulwarq.circuits.outcomes import Observables
 from bulwarq.errors import InputError, LimitError, UnsupportedError
 
-Measure = Callable[[Circuit, Tensor, tuple[str, ...], Tensor | None], Tensor]
+Measure = Callable[[Circuit, Tensor, Observables, Tensor | None], Tensor]
 
 MAX_POINT_VALUES = 2**27  # angles and amplitudes in one gradient's circuits
 
@@ -94,7 +95,7 @@ class Estimator:
     method: MethodName
     rng: "np.random.Generator"
     untied: Untied
-    observables: tuple[str, ...]
+    observables: Observables
     wrt: Sequence[int] | None
 
     def __call__(self, angles: Tensor, start: Tensor | None) -> Tensor:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bulwarq.circuits import Circuit, op
+from bulwarq.circuits.outcomes import Observables, Outcomes
 
 Values = NDArray[np.float64]
 
@@ -25,8 +26,8 @@ class Group:
     """
 
     basis: str
-    observables: tuple[str, ...]
-    columns: tuple[int, ...]  # where the caller listed them
+    observables: Observables
+    columns: Sequence[int]  # where the caller listed them
 
     @cached_property
     def qubits(self) -> tuple[int, ...]:
@@ -46,12 +47,11 @@ class Group:
 
     def sample(self, probabilities: Values, shots: int, rng: "np.random.Generator") -> Values:
         """Draw `shots` outcomes for each row of probabilities [B, 2^qubits], and average as `means` does."""
-        probabilities = probabilities.clip(0)
-        probabilities /= probabilities.sum(1, keepdims=True)
+        drawn = _counts(probabilities, shots, rng)
         if len(self.qubits) <= _COUNTED_QUBITS:
-            return rng.multinomial(shots, probabilities).astype(float) @ self._signs / shots  # type: ignore[no-any-return]
+            return drawn.astype(float) @ self._signs / shots  # type: ignore[no-any-return]
         rows = []
-        for counts in rng.multinomial(shots, probabilities):
+        for counts in drawn:
             seen = counts.nonzero()[0]
             rows.append(counts[seen] @ self._signs_of(seen) / shots)
         return np.array(rows)
@@ -68,9 +68,41 @@ class Group:
         return self.means(outcomes[:, None, None] >> np.arange(len(self.qubits))[::-1] & 1)
 
 
+class _Counts(Group):
+    """Outcomes, whose means are their frequencies."""
+
+    observables: Outcomes
+
+    @cached_property
+    def qubits(self) -> tuple[int, ...]:
+        return self.observables.qubits
+
+    def means(self, bits: NDArray[Any]) -> Values:
+        if self.observables.zero_only:
+            return (~bits.any(2)).mean(1, keepdims=True)  # type: ignore[no-any-return]
+        seen = bits.astype(np.uint8) @ (1 << np.arange(len(self.qubits))[::-1])
+        return np.stack([np.bincount(row, minlength=len(self.observables)) for row in seen]) / bits.shape[1]
+
+
+def frequencies(probabilities: Values, shots: int, rng: "np.random.Generator") -> Values:
+    """Draw `shots` outcomes for each row of `Outcomes`' probabilities, and return the fraction of each."""
+    if probabilities.shape[1] == 1:
+        return rng.binomial(shots, probabilities.clip(0, 1)) / shots
+    return _counts(probabilities, shots, rng) / shots
+
+
+def _counts(probabilities: Values, shots: int, rng: "np.random.Generator") -> NDArray[np.int64]:
+    probabilities = probabilities.clip(0)
+    return rng.multinomial(shots, probabilities / probabilities.sum(1, keepdims=True))
+
+
 @lru_cache(maxsize=256)
-def groups_of(observables: tuple[str, ...]) -> tuple[Group, ...]:
+def groups_of(observables: Observables) -> tuple[Group, ...]:
     """Cover `observables` with few groups: longest string first, each into the first group that fits."""
+    if isinstance(observables, Outcomes):
+        return (
+            _Counts(observables.placed("Z" * len(observables.qubits)), observables, range(len(observables))),
+        )
     found: list[tuple[list[str], list[int]]] = []
     for column in sorted(range(len(observables)), key=lambda c: observables[c].count("I")):
         letters = observables[column]

@@ -9,7 +9,13 @@ from bulwarq.arguments.extras import needs_extra
 from bulwarq.backends.jobs import Job, Service, check_reply
 from bulwarq.backends.measurement import Group, Values, in_given_order, in_z_basis
 from bulwarq.circuits import GATES, Circuit, op
-from bulwarq.convert.to_pennylane import check_device, first_wires, pennylane_observable, pennylane_operations
+from bulwarq.circuits.outcomes import Outcomes
+from bulwarq.convert.to_pennylane import (
+    check_device,
+    first_wires,
+    pennylane_measurements,
+    pennylane_operations,
+)
 
 with needs_extra("pennylane"):
     import pennylane as qml
@@ -64,7 +70,8 @@ class PennyLaneService(Service):
             each = len(group.observables) if job.shots is None else job.shots * len(group.qubits)
             check_reply((reply.size,), (n_rows * each,), "values")
             if job.shots is None:
-                values.append(reply.reshape(n_tapes, each, -1).swapaxes(1, 2).reshape(n_rows, each))
+                n_measurements = 1 if isinstance(group.observables, Outcomes) else each
+                values.append(reply.reshape(n_tapes, n_measurements, -1).swapaxes(1, 2).reshape(n_rows, each))
             else:
                 values.append(group.means(reply.reshape(n_rows, job.shots, -1)))
         return in_given_order(job.groups, values)
@@ -73,7 +80,7 @@ class PennyLaneService(Service):
         wires = first_wires(self._device, job.circuit.n_qubits)
         if job.shots is None:
             circuit = job.circuit
-            readings = [qml.expval(pennylane_observable(o, wires)) for o in group.observables]
+            readings = pennylane_measurements(group.observables, wires)
         else:
             circuit = in_z_basis(job.circuit, group.basis)
             readings = [qml.sample(wires=[wires[qubit] for qubit in group.qubits])]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Annotated, Any, Literal
@@ -14,21 +14,34 @@ from torch import Tensor
 
 from bulwarq.arguments.settings import check_fields
 from bulwarq.arguments.tensors import ArrayLike, is_tracked, unit_rows
-from bulwarq.backends.base import Shots, check_inputs
+from bulwarq.backends.base import OutcomeReader, Shots, check_inputs
 from bulwarq.backends.gradients import Estimator, MethodName, method_named, untie
-from bulwarq.backends.measurement import Group, Values, groups_of, in_given_order, in_z_basis, walsh
+from bulwarq.backends.measurement import (
+    Group,
+    Values,
+    frequencies,
+    groups_of,
+    in_given_order,
+    in_z_basis,
+    walsh,
+)
 from bulwarq.backends.noise import Noise
+from bulwarq.backends.outcomes import from_z_strings
 from bulwarq.circuits import Circuit, check_observables
+from bulwarq.circuits.outcomes import Observables, Outcomes
 from bulwarq.engine import density
 from bulwarq.engine.memory import check_memory
 from bulwarq.errors import InputError
 
 _DEVICES = {"fast": "cpu", "cuda": "cuda"}
 _SAMPLED_AMPLITUDES = 2**20  # held at once while drawing shots
+_CHUNK_AMPLITUDES = 2**20  # held at once for probabilities
+_GRAPH_AMPLITUDES = 2**25  # that autograd may keep; beyond this it computes them again
+_FEW_QUBITS = 6  # the outcomes of so few out of more come from Z strings, which need only their light cone
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class Simulator:
+class Simulator(OutcomeReader):
     """Simulates circuits on this machine, in the precision of the angles.
 
     With `shots`, observables that commute qubit by qubit are read from the same random outcomes, and each
@@ -105,32 +118,74 @@ class Simulator:
         return self._own_rng or np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
 
     def _exact(
-        self, circuit: Circuit, angles: Tensor, observables: tuple[str, ...], start: Tensor | None
+        self, circuit: Circuit, angles: Tensor, observables: Observables, start: Tensor | None
     ) -> Tensor:
+        if isinstance(observables, Outcomes):
+            return self._outcomes(circuit, angles, observables, start)
         if self.noise is not None:
             self.noise.check_covers(circuit.n_qubits)
             return density.expectations(circuit, angles, observables, start, self.noise)
         engine = self._engine(circuit, angles, per_row=2 * (start is not None))
         return engine.expectations(circuit, angles, observables, start)  # type: ignore[no-any-return]
 
+    def _outcomes(self, circuit: Circuit, angles: Tensor, outcomes: Outcomes, start: Tensor | None) -> Tensor:
+        n_qubits = circuit.n_qubits
+        if self.noisy:
+            check_memory(n_qubits, 2**n_qubits, angles)  # before listing 2^n strings
+        if self.noisy or len(outcomes.qubits) <= min(_FEW_QUBITS, n_qubits - 1):
+            values = from_z_strings(self._exact(circuit, angles, outcomes.z_strings, start), outcomes)
+            return values - values.detach().clamp(max=0)  # rounding must leave none below zero
+        run: Any = partial(self._squared_amplitudes, circuit, outcomes)
+        chunk = max(1, _CHUNK_AMPLITUDES >> n_qubits)
+        if len(angles) <= chunk:
+            return run(angles, start)  # type: ignore[no-any-return]
+        if is_tracked(angles, start) and len(angles) << n_qubits > _GRAPH_AMPLITUDES:
+            from torch.utils.checkpoint import checkpoint  # in older torch it loads SymPy
+
+            run = partial(checkpoint, run, use_reentrant=False)
+        check_memory(len(outcomes).bit_length() - 1, len(angles), angles)  # for the result
+        parts = angles.split(chunk)
+        # Normalised here, so that an error names the right row.
+        starts = [None] * len(parts) if start is None else unit_rows(start).split(chunk)
+        return torch.cat([*map(run, parts, starts)])
+
+    def _squared_amplitudes(
+        self, circuit: Circuit, outcomes: Outcomes, angles: Tensor, start: Tensor | None
+    ) -> Tensor:
+        n_qubits, read = circuit.n_qubits, outcomes.qubits
+        alone = outcomes.zero_only and len(read) == n_qubits
+        states = self._engine(circuit, angles, per_row=2).states(circuit, angles, start, zero_only=alone)
+        chances: Tensor = states.real.square() + states.imag.square()
+        if alone or read == tuple(range(n_qubits)):
+            return chances
+        moved = chances.reshape(len(angles), *[2] * n_qubits).movedim(
+            [1 + qubit for qubit in read], list(range(1, 1 + len(read)))
+        )
+        return moved.reshape(len(angles), 2 ** len(read), 2 ** (n_qubits - len(read))).sum(2)[
+            :, : len(outcomes)
+        ]
+
     @torch.no_grad()
     def _measure(
-        self, circuit: Circuit, angles: Tensor, observables: tuple[str, ...], start: Tensor | None
+        self, circuit: Circuit, angles: Tensor, observables: Observables, start: Tensor | None
     ) -> Tensor:
         angles = angles.detach()
         if self.shots is None:
             return self._exact(circuit, angles, observables, start)
+        if isinstance(observables, Outcomes):
+            exact = self._exact(circuit, angles, observables, start).cpu().double().numpy()
+            return torch.from_numpy(frequencies(exact, self.shots, self._rng())).to(angles)
         start = None if start is None else unit_rows(start)  # here, so that an error names the right row
         groups, values = groups_of(observables), np.empty((len(angles), len(observables)))
         chunk, rng = max(1, _SAMPLED_AMPLITUDES >> circuit.n_qubits), self._rng()
         for first in range(0, len(angles), chunk):
             rows = slice(first, first + chunk)
             batch = circuit, angles[rows], None if start is None else start[rows]
-            drawn = [g.sample(self._probabilities(g, *batch), self.shots, rng) for g in groups]
+            drawn = [g.sample(self._distribution(g, *batch), self.shots, rng) for g in groups]
             values[rows] = in_given_order(groups, drawn)
         return torch.from_numpy(values).to(angles)
 
-    def _probabilities(self, group: Group, circuit: Circuit, angles: Tensor, start: Tensor | None) -> Values:
+    def _distribution(self, group: Group, circuit: Circuit, angles: Tensor, start: Tensor | None) -> Values:
         """Return the chance of each of the group's outcomes, [B, 2^qubits]."""
         if self.noisy:
             check_memory(circuit.n_qubits, 2**circuit.n_qubits, angles)  # before listing 2^n strings

@@ -12,6 +12,7 @@ from bulwarq.certification.recording import jacobian, refusal, without_shots
 from bulwarq.certification.spectra import slot_spans
 from bulwarq.certification.tracing import affine_program
 from bulwarq.circuits import Circuit
+from bulwarq.circuits.outcomes import Observables
 from bulwarq.models.outputs import Outputs
 from bulwarq.program.listing import INPUT
 
@@ -26,7 +27,7 @@ class Part:
     backend: Simulator
     shots: int | None
     circuit: Circuit
-    observables: tuple[str, ...]
+    observables: Observables
     head: Tensor  # [classes, observables]
     columns: slice  # of the circuit inputs
     fixed_angles: Tensor | None  # [1, slots], under amplitude encoding
@@ -59,7 +60,8 @@ class Form:
     def chunk(self) -> int:
         """How many rows to work on at once."""
         terms = len(self.weight.values()) if self.weight.is_sparse else 0
-        return max(VALUES_PER_CHUNK // max(*self.weight.shape, terms), 16)
+        outputs = (len(part.observables) for part in self.parts)
+        return max(VALUES_PER_CHUNK // max(*self.weight.shape, terms, *outputs), 16)
 
     @cached_property
     def spans(self) -> Tensor:

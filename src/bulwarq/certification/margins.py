@@ -7,9 +7,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from bulwarq.backends.outcomes import from_z_strings
 from bulwarq.certification.form import VALUES_PER_CHUNK, Form, Part
 from bulwarq.certification.spectra import is_diagonal, spectrum
 from bulwarq.circuits import Slot
+from bulwarq.circuits.outcomes import Outcomes
 
 _ROUNDINGS = 4  # units of precision allowed to a short chain of classical steps
 _ROUNDINGS_PER_FACTOR = 0.25  # and to each factor of a circuit, since a repeated gate's errors add up in step
@@ -114,9 +116,12 @@ def _sizes(part: Part, ours: Tensor, theirs: Tensor) -> Tensor:
     sizes = []
     for coefficients in (part.head[ours] - part.head[theirs]).split(VALUES_PER_CHUNK >> 12):
         middle, half_range = spectrum(coefficients, part.observables)
+        if isinstance(part.observables, Outcomes):
+            # Rounding is reckoned per Pauli string. The transform to those is the same in both directions.
+            coefficients, joint = from_z_strings(coefficients, part.observables), True
+        else:  # only if all strings are of Z is it sure that one set of shots serves them all
+            joint = all(map(is_diagonal, part.observables))
         weight = coefficients.abs().sum(1)
-        # Only if all strings are of Z is it sure that one set of shots serves them all.
-        joint = all(map(is_diagonal, part.observables))
         sizes.append(torch.stack([middle, half_range, weight, half_range if joint else weight]))
     return torch.cat(sizes, 1)
 

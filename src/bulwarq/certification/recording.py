@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from bulwarq.arguments.tensors import as_tensor
 from bulwarq.backends import Simulator
-from bulwarq.backends.base import StandIn
+from bulwarq.backends.base import OutcomeReader, StandIn
 from bulwarq.circuits import Circuit
+from bulwarq.circuits.outcomes import Observables
 from bulwarq.errors import UnsupportedError
 from bulwarq.models.model_state import backends_of, check_callable, hosts_of, replaced_backends
 
@@ -29,17 +30,17 @@ class Call:
     """A request to a backend, and the zeros that stood in for its answer."""
 
     circuit: Circuit
-    observables: tuple[str, ...]
+    observables: Observables
     angles: Tensor
     state: Tensor | None
     answer: Tensor
 
 
-class _Recorder(StandIn):
+class _Recorder(StandIn, OutcomeReader):
     def __init__(self, calls: list[Call], n_rows: int) -> None:
         self._calls, self._n_rows = calls, n_rows
 
-    def answer(self, circuit: Circuit, angles: Tensor, observables: tuple[str, ...], state: Any) -> Tensor:
+    def answer(self, circuit: Circuit, angles: Tensor, observables: Observables, state: Any) -> Tensor:
         n_runs, rest = divmod(len(angles), self._n_rows)  # a row may take several, such as one a patch
         if rest or not n_runs:
             raise refusal(f"it runs a circuit {len(angles)} times for {self._n_rows} rows")

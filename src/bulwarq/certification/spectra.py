@@ -4,10 +4,12 @@ from functools import lru_cache
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
 from bulwarq.circuits import Circuit, Slot
+from bulwarq.circuits.outcomes import Observables, Outcomes
 
 _LISTED_QUBITS = 12  # up to which every outcome of the Z strings is listed
 
@@ -26,11 +28,14 @@ def is_diagonal(letters: str) -> bool:
     return not letters.strip("IZ")
 
 
-def spectrum(coefficients: Tensor, observables: tuple[str, ...]) -> tuple[Tensor, Tensor]:
-    """Return the middle and the half-width N of a range that holds each weighted sum of Pauli strings.
+def spectrum(coefficients: Tensor, observables: Observables) -> tuple[Tensor, Tensor]:
+    """Return the middle and the half-width N of a range that holds each weighted sum of observables.
 
     Z strings come from the same outcomes, so their range is exact. Any other string adds its full weight.
     """
+    if isinstance(observables, Outcomes):  # each coefficient is an eigenvalue, and one left out is zero
+        values = F.pad(coefficients, (0, int(observables.zero_only)))
+        return (values.amax(-1) + values.amin(-1)) / 2, (values.amax(-1) - values.amin(-1)) / 2
     listed, signs = _outcomes(observables)
     values = coefficients[..., torch.tensor(listed, dtype=torch.bool)] @ coefficients.new_tensor(signs)
     lowest, highest = values.amin(-1), values.amax(-1)

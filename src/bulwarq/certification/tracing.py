@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from bulwarq.arguments.tensors import as_tensor
 from bulwarq.backends import Backend
-from bulwarq.backends.base import StandIn
+from bulwarq.backends.base import OutcomeReader, StandIn
 from bulwarq.certification.recording import refusal
 from bulwarq.circuits import Circuit
+from bulwarq.circuits.outcomes import Observables
 from bulwarq.models.model_state import replaced_backends
 from bulwarq.program.compaction import compact
 from bulwarq.program.dependence import Dependences
@@ -30,7 +31,7 @@ class Request:
     step: Instruction
     backend: Backend
     circuit: Circuit
-    observables: tuple[str, ...]
+    observables: Observables
     fixed_state: Tensor | None  # kept out of the program, since it may be complex
     amplitude: bool  # whether the state varies with the input
 
@@ -63,11 +64,11 @@ class _StrictTracer(Tracer):
         return refusal(f"{f'{_HEAD}, or ' if self.runs else ''}{_FRONT} (it {problem})")
 
 
-class _TracedBackend(StandIn):
+class _TracedBackend(StandIn, OutcomeReader):
     def __init__(self, backend: Backend, tracer: Tracer, requests: list[Any]) -> None:
         self._backend, self._tracer, self._requests = backend, tracer, requests
 
-    def answer(self, circuit: Circuit, angles: Tensor, observables: tuple[str, ...], state: Any) -> Tensor:
+    def answer(self, circuit: Circuit, angles: Tensor, observables: Observables, state: Any) -> Tensor:
         state = None if state is None else as_tensor(state, "state").expand(len(angles), -1)
         fixed, traced = (None, state) if self._tracer.follows(state) else (state, None)
         zeros = self._tracer.answer(circuit, angles, observables, traced, request=len(self._requests))

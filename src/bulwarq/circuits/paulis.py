@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
+from bulwarq.circuits.outcomes import Observables, Outcomes
 from bulwarq.errors import InputError
 
 
@@ -21,8 +22,14 @@ def z_strings(n_qubits: int, max_weight: int) -> tuple[str, ...]:
     )
 
 
-def check_observables(observables: Sequence[str], n_qubits: int) -> tuple[str, ...]:
-    """Return `observables` as a tuple, refusing any that is not a Pauli string on `n_qubits`."""
+def check_observables(observables: Sequence[str], n_qubits: int) -> Observables:
+    """Return `observables` in hashable form, refusing any but Pauli strings or outcomes on `n_qubits`."""
+    if isinstance(observables, Outcomes):
+        if observables.n_qubits != n_qubits:
+            raise InputError(
+                f"The outcomes are of {observables.n_qubits} qubits, but the circuit has {n_qubits}."
+            )
+        return observables
     if isinstance(observables, str) or not hasattr(observables, "__len__") or not len(observables):
         raise InputError(f"Observables are a list of one or more Pauli strings, not {observables!r}.")
     for letters in observables:

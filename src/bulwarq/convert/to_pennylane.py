@@ -5,6 +5,7 @@ from typing import Any
 
 from bulwarq.arguments.extras import needs_extra
 from bulwarq.circuits import Circuit, Slot
+from bulwarq.circuits.outcomes import Observables, Outcomes
 from bulwarq.errors import InputError, LimitError
 
 with needs_extra("pennylane"):
@@ -77,3 +78,11 @@ def pennylane_operations(circuit: Circuit, angles: Any, wires: Sequence[Hashable
 def pennylane_observable(letters: str, wires: Sequence[Hashable]) -> Any:
     """Return one of our Pauli strings as PennyLane's operator."""
     return qml.pauli.string_to_pauli_word(letters, {wire: qubit for qubit, wire in enumerate(wires)})
+
+
+def pennylane_measurements(observables: Observables, wires: Sequence[Hashable]) -> list[Any]:
+    """Return a measurement for each Pauli string, or a single one for outcomes."""
+    if not isinstance(observables, Outcomes):
+        return [qml.expval(pennylane_observable(letters, wires)) for letters in observables]
+    read = [wires[qubit] for qubit in observables.qubits]
+    return [qml.expval(qml.Projector([0] * len(read), read)) if observables.zero_only else qml.probs(read)]

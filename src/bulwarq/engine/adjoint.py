@@ -36,27 +36,41 @@ class Runner:
         self, circuit: Circuit, angles: Tensor, observables: Sequence[str], start: Tensor | None
     ) -> Tensor:
         """Return the expectation of each Pauli string, [B, observables]."""
+        return self._run(circuit, tuple(observables), angles, start, zero_only=False)
+
+    def states(
+        self, circuit: Circuit, angles: Tensor, start: Tensor | None, zero_only: bool = False
+    ) -> Tensor:
+        """Return the final amplitudes, [B, 2^n], or only that of |0>, [B, 1]."""
+        return self._run(circuit, (), angles, start, zero_only)
+
+    def _run(
+        self,
+        circuit: Circuit,
+        observables: tuple[str, ...],
+        angles: Tensor,
+        start: Tensor | None,
+        zero_only: bool,
+    ) -> Tensor:
         if is_transformed(angles) or (start is not None and is_transformed(start)):
-            return _portable(circuit, observables, angles, start)
-        task = reduce_circuit(circuit, tuple(observables), start is None)
+            return _portable(circuit, observables, zero_only, angles, start)
+        task = reduce_circuit(circuit, observables, start is None)
         plan = make_plan(task, self.lane_bits(task.n_bits, angles))
         if is_tracked(angles, start):
             start = unit_rows(start) if start is not None and start.requires_grad else start
-            return _Adjoint.apply(self, plan, angles, start)  # type: ignore[no-any-return, no-untyped-call]
-        return _forward(self, plan, angles, start, keep=False)[0]
-
-    def states(self, circuit: Circuit, angles: Tensor, start: Tensor | None) -> Tensor:
-        """Return the final amplitudes, [B, 2^n]."""
-        return self.expectations(circuit, angles, (), start)
+            return _Adjoint.apply(self, plan, angles, start, zero_only)  # type: ignore[no-any-return, no-untyped-call]
+        return _forward(self, plan, angles, start, zero_only, keep=False)[0]
 
 
 class _Adjoint(torch.autograd.Function):
     """Gradients by the adjoint method: one reverse run, whatever the depth or the number of outputs."""
 
     @staticmethod
-    def forward(ctx: Any, runner: Runner, plan: Plan, angles: Tensor, start: Tensor | None) -> Tensor:
-        output, kept = _forward(runner, plan, angles, start, keep=True)
-        ctx.runner, ctx.plan = runner, plan
+    def forward(
+        ctx: Any, runner: Runner, plan: Plan, angles: Tensor, start: Tensor | None, zero_only: bool
+    ) -> Tensor:
+        output, kept = _forward(runner, plan, angles, start, zero_only, keep=True)
+        ctx.runner, ctx.plan, ctx.zero_only = runner, plan, zero_only
         ctx.save_for_backward(angles, start, kept)
         return output
 
@@ -65,21 +79,24 @@ class _Adjoint(torch.autograd.Function):
         plan, (angles, start, kept) = ctx.plan, ctx.saved_tensors
         circuit, observables = plan.task.circuit, plan.task.observables
         if needs_plain_torch(cotangent):
-            reference = partial(_portable, circuit, observables)
-            return None, None, *plain_gradients(reference, (angles, start), cotangent)
+            reference = partial(_portable, circuit, observables, ctx.zero_only)
+            return None, None, *plain_gradients(reference, (angles, start), cotangent), None
         if not observables:
-            cotangent = _real(torch.empty_like(cotangent).index_copy_(1, _addresses(plan, angles), cotangent))
+            whole = cotangent.new_zeros(len(cotangent), 1 << plan.task.n_bits)
+            cotangent = _real(whole.index_copy_(1, _addresses(plan, angles, ctx.zero_only), cotangent))
         by_angles, by_start = ctx.runner.reverse(
             plan, angles, None if start is None else _real(start), kept, cotangent, ctx.needs_input_grad[3]
         )
         if by_start is not None and start.is_complex():
             by_start = _complex(by_start)
-        return None, None, by_angles, by_start
+        return None, None, by_angles, by_start, None
 
 
-def _forward(runner: Runner, plan: Plan, angles: Tensor, start: Tensor | None, *, keep: bool) -> Pair:
+def _forward(
+    runner: Runner, plan: Plan, angles: Tensor, start: Tensor | None, zero_only: bool, *, keep: bool
+) -> Pair:
     output, kept = runner.forward(plan, angles, None if start is None else _real(start), keep)
-    return output if plan.task.observables else _complex(output)[:, _addresses(plan, angles)], kept
+    return output if plan.task.observables else _complex(output)[:, _addresses(plan, angles, zero_only)], kept
 
 
 def is_transformed(tensor: Tensor) -> bool:
@@ -87,10 +104,12 @@ def is_transformed(tensor: Tensor) -> bool:
     return in_func_transform() or unpack_dual(tensor).tangent is not None
 
 
-def _portable(circuit: Circuit, observables: Sequence[str], angles: Tensor, start: Tensor | None) -> Tensor:
+def _portable(
+    circuit: Circuit, observables: Sequence[str], zero_only: bool, angles: Tensor, start: Tensor | None
+) -> Tensor:
     if observables:
         return portable.expectations(circuit, angles, observables, start)
-    return portable.states(circuit, angles, start)
+    return portable.states(circuit, angles, start, zero_only)
 
 
 def needs_plain_torch(cotangent: Tensor) -> bool:
@@ -115,11 +134,11 @@ def plain_gradients(
     ]
 
 
-def _addresses(plan: Plan, like: Tensor) -> Tensor:
-    """Return where the plan leaves the amplitude of each logical basis state."""
+def _addresses(plan: Plan, like: Tensor, zero_only: bool) -> Tensor:
+    """Return where the plan leaves the amplitude of each logical basis state, or of the first."""
     frame, layout = plan.task.frame, plan.layout
     addresses = torch.tensor([layout.stored(layout.flip(frame.origin()))], device=like.device)
-    for flip in reversed(frame.flips):
+    for flip in () if zero_only else reversed(frame.flips):
         addresses = torch.cat([addresses, addresses ^ layout.stored(layout.flip(flip))])
     return addresses
 

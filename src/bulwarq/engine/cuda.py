@@ -39,11 +39,11 @@ def expectations(
     return _RUNNER.expectations(circuit, angles, observables, _unit(start, angles))
 
 
-def states(circuit: Circuit, angles: Tensor, start: Tensor | None) -> Tensor:
-    """Return the final amplitudes, [B, 2^n]."""
+def states(circuit: Circuit, angles: Tensor, start: Tensor | None, zero_only: bool = False) -> Tensor:
+    """Return the final amplitudes, [B, 2^n], or only that of |0>, [B, 1]."""
     if not fits(circuit.n_qubits, angles):
-        return portable.states(circuit, angles, start)
-    return _RUNNER.states(circuit, angles, _unit(start, angles))
+        return portable.states(circuit, angles, start, zero_only)
+    return _RUNNER.states(circuit, angles, _unit(start, angles), zero_only)
 
 
 def _unit(start: Tensor | None, angles: Tensor) -> Tensor | None:

@@ -16,8 +16,8 @@ from bulwarq.engine.memory import check_memory
 from bulwarq.torch_internals import plain_tensors
 
 
-def states(circuit: Circuit, angles: Tensor, start: Tensor | None) -> Tensor:
-    """Return the final amplitudes, [B, 2^n], from angles [B, slots] and start amplitudes or |0>."""
+def states(circuit: Circuit, angles: Tensor, start: Tensor | None, zero_only: bool = False) -> Tensor:
+    """Return the final amplitudes, [B, 2^n] or just the first, from angles [B, slots] and a start or |0>."""
     tracked = is_tracked(angles, start)
     check_memory(circuit.n_qubits, len(angles) * (3 + tracked * len(circuit.operations)), angles)
     if start is None:
@@ -27,7 +27,7 @@ def states(circuit: Circuit, angles: Tensor, start: Tensor | None) -> Tensor:
         state = unit_states(start, angles)
     for operation in circuit.operations:
         state = apply(gate_matrix(operation, angles), state, operation.qubits)
-    return state
+    return state[:, :1] if zero_only else state
 
 
 def expectations(

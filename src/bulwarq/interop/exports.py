@@ -13,6 +13,7 @@ from bulwarq.arguments.extras import needs_extra
 from bulwarq.arguments.tensors import ArrayLike, as_tensor, unit_rows
 from bulwarq.backends import Simulator
 from bulwarq.circuits import Circuit, z_on_each
+from bulwarq.circuits.outcomes import Observables, Outcomes
 from bulwarq.errors import InputError, UnsupportedError
 from bulwarq.models.declaration import declaration_of
 from bulwarq.models.quantum import QuantumClassifier
@@ -35,6 +36,7 @@ class PennyLaneModel(nn.Module):
 
     def forward(self, x: ArrayLike) -> Tensor:
         measured = torch.stack([value.reshape(-1) for value in self.qnode(x)], -1)
+        measured = measured.reshape(-1, len(self.model.observables))  # probabilities come as one value
         return self.model.head(measured.to(self.model.like))  # type: ignore[no-any-return]
 
 
@@ -83,7 +85,9 @@ def to_qasm(model: Exportable, x: ArrayLike | None = None) -> str:
     """Return `to_qiskit(model, x)` as OpenQASM 3. Qiskit writes the parameter `x[0]` as `_x_0_`."""
     from bulwarq.convert.qasm import qasm_text
 
-    observables = ", ".join(_parts(model)[1])
+    measured = _parts(model)[1]
+    whole = isinstance(measured, Outcomes) and not measured.zero_only
+    observables = f"each outcome of qubits {list(measured.qubits)}" if whole else ", ".join(measured)  # type: ignore[union-attr]
     return f"{qasm_text(to_qiskit(model, x))}// Measure, with qubit 0 on the left: {observables}\n"
 
 
@@ -117,7 +121,7 @@ def draw(
     return qml.draw(qnode, show_matrices=False, **options)(x)
 
 
-def _parts(model: Exportable) -> tuple[Circuit, tuple[str, ...]]:
+def _parts(model: Exportable) -> tuple[Circuit, Observables]:
     if isinstance(model, Circuit):
         return model, z_on_each(model.n_qubits)
     if declaration_of(model).circuit is not model:
@@ -150,7 +154,7 @@ def _precise(model: QuantumClassifier, rows: Tensor) -> tuple[Tensor, Tensor | N
 
 def _qnode(
     circuit: Circuit,
-    observables: tuple[str, ...],
+    observables: Observables,
     device: Any,
     encode: Callable[[Any], tuple[Any, Tensor | None]] = lambda angles: (angles, None),
 ) -> Any:
@@ -160,7 +164,7 @@ def _qnode(
     from bulwarq.convert.to_pennylane import (
         check_device,
         first_wires,
-        pennylane_observable,
+        pennylane_measurements,
         pennylane_operations,
     )
 
@@ -174,6 +178,6 @@ def _qnode(
             # Dividing here keeps the gradient right for unit rows, which PennyLane would leave undivided.
             qml.StatePrep(start / torch.linalg.vector_norm(start, dim=-1, keepdim=True), wires)
         pennylane_operations(circuit, angles, wires)
-        return [qml.expval(pennylane_observable(letters, wires)) for letters in observables]
+        return pennylane_measurements(observables, wires)
 
     return qml.QNode(run, device)

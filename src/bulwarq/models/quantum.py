@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from bulwarq.arguments.tensors import ArrayLike
 from bulwarq.backends import Backend, Simulator
 from bulwarq.backends.device import Device
+from bulwarq.backends.outcomes import measured
 from bulwarq.circuits import Circuit
+from bulwarq.circuits.outcomes import hashable
 from bulwarq.data import Schema
 from bulwarq.errors import InputError
 from bulwarq.models.base import Classifier
@@ -66,7 +68,7 @@ class QuantumClassifier(Classifier):
         super().__init__(schema, config)
         self.front = front
         self.circuit = circuit
-        self.observables = tuple(observables)
+        self.observables = hashable(observables)
         self.head = head
         self.backend: Backend = Simulator()
 
@@ -113,7 +115,8 @@ class QuantumClassifier(Classifier):
 
     def measure(self, features: Tensor) -> Tensor:
         """Run the circuit on the front's output, giving [B, observables]."""
-        return self.backend.expectations(
+        return measured(
+            self.backend,
             self.circuit,
             self.angles(features),
             self.observables,

@@ -5,7 +5,7 @@ slicing and joining cost no step, since an operand picks its elements straight f
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, Self
 
 import torch
@@ -13,6 +13,7 @@ from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
 
 from bulwarq.arguments.settings import Settings
 from bulwarq.circuits import Circuit, Operation, Slot, check_observables
+from bulwarq.circuits.outcomes import Outcomes, hashable
 from bulwarq.errors import UnsupportedError
 from bulwarq.program.operations import CIRCUIT, LINEAR, is_pointwise, is_storable, run_operation, short_name
 
@@ -67,15 +68,15 @@ class Run(Settings):
 
     n_qubits: Annotated[int, Field(ge=1, le=32)]
     gates: tuple[tuple[str, Numbers, tuple[float | tuple[NonNegativeInt], ...]], ...]
-    observables: tuple[str, ...]
+    observables: Outcomes | tuple[str, ...]
 
     @classmethod
-    def of(cls, circuit: Circuit, observables: Iterable[str]) -> Self:
+    def of(cls, circuit: Circuit, observables: Sequence[str]) -> Self:
         gates = [
             (o.gate, o.qubits, tuple((a.index,) if isinstance(a, Slot) else a for a in o.angles))
             for o in circuit.operations
         ]
-        return cls(n_qubits=circuit.n_qubits, gates=tuple(gates), observables=tuple(observables))
+        return cls(n_qubits=circuit.n_qubits, gates=tuple(gates), observables=hashable(observables))
 
     def circuit(self) -> Circuit:
         operations = [

@@ -1,16 +1,28 @@
 """Running a listing on batches. A value that depends on the input is [B, size], and any other is [size]."""
 
+import math
 from collections.abc import Container
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bulwarq.backends import Backend
+from bulwarq.backends import Backend, Simulator
+from bulwarq.backends.outcomes import measured
 from bulwarq.circuits import Circuit
-from bulwarq.program.listing import CONSTANTS, FIRST_STEP, WEIGHTS, Instruction, Listing, Numbers
+from bulwarq.program.listing import CONSTANTS, FIRST_STEP, WEIGHTS, Instruction, Listing, Operand
 from bulwarq.program.operations import CIRCUIT, LINEAR, is_pointwise, run_operation
+
+_CHUNK_NUMBERS = 2**20  # angles and amplitudes at once, where a sample runs a circuit many times
+
+
+class _Reading(NamedTuple):
+    """How to fetch an operand: a piece of each part's value, and then elements of the joined pieces."""
+
+    pieces: list[slice | Tensor]
+    order: Tensor | None
 
 
 class Program(nn.Module):
@@ -23,7 +35,8 @@ class Program(nn.Module):
         self.listing = listing
         self.weight = nn.Parameter(torch.empty(listing.n_weights), requires_grad=listing.n_weights > 0)
         self.register_buffer("constants", torch.empty(listing.n_constants))
-        self._indices = [[_index(o.order), *(_index(p.picks) for p in o.parts)] for o in listing.operands]
+        self._readings = [_reading(operand) for operand in listing.operands]
+        self._chunk = max(1, _CHUNK_NUMBERS // width) if (width := _repeated_width(listing)) else None
 
     @cached_property
     def circuits(self) -> list[Circuit]:
@@ -31,6 +44,12 @@ class Program(nn.Module):
 
     def evaluate(self, operand: int, given: dict[int, Tensor], backend: Backend | None = None) -> Tensor:
         """Return an operand as [B, size], given a batch of some values by their numbers."""
+        # Only the simulator: a device must see a whole request, to hold it against its budget.
+        if self._chunk and isinstance(backend, Simulator) and len(next(iter(given.values()))) > self._chunk:
+            chunks = zip(*(batch.split(self._chunk) for batch in given.values()), strict=True)
+            return torch.cat(
+                [self.evaluate(operand, dict(zip(given, c, strict=True)), backend) for c in chunks]
+            )
         values, rows = {WEIGHTS: self.weight, CONSTANTS: self.constants, **given}, next(iter(given.values()))
         for number in self._needed(operand, given):
             step = self.listing.steps[number - FIRST_STEP]
@@ -55,14 +74,14 @@ class Program(nn.Module):
         return needed[::-1]
 
     def _gather(self, number: int, values: dict[int, Tensor]) -> Tensor:
-        operand, (order, *picks) = self.listing.operands[number], self._indices[number]
+        operand, (picks, order) = self.listing.operands[number], self._readings[number]
         pieces = []
         for part, index in zip(operand.parts, picks, strict=True):
             piece = values[part.value]
-            if index is not None:
+            if isinstance(index, Tensor):
                 piece = piece.index_select(-1, index.to(piece.device))
-            elif part.size != piece.shape[-1]:
-                piece = piece.narrow(-1, part.start, part.size)
+            elif index != slice(0, piece.shape[-1]):
+                piece = piece[..., index]
             pieces.append(piece)
         if len(pieces) > 1:
             batch = max((piece.shape[:-1] for piece in pieces), key=len)
@@ -104,10 +123,38 @@ class Program(nn.Module):
             )
             for name, tensor in flat.items()
         }
-        measured = backend.expectations(circuit, stacked["angles"], observables, state=stacked.get("state"))
-        return measured.reshape(len(rows), step.size)
+        values = measured(backend, circuit, stacked["angles"], observables, state=stacked.get("state"))
+        return values.reshape(len(rows), step.size)
 
 
-def _index(numbers: Numbers) -> Tensor | None:
+def _repeated_width(listing: Listing) -> int:
+    """Return the most numbers that one sample gives to a circuit that it runs more than once."""
+    widths = [
+        sum(math.prod(listing.operands[operand].shape) for operand in step.operands.values())
+        for step in listing.steps
+        if step.operation == CIRCUIT and step.size > len(listing.runs[int(step.options["run"])].observables)  # type: ignore[arg-type]
+    ]
+    return max(widths, default=0)
+
+
+def _reading(operand: Operand) -> _Reading:
+    """Where the joined parts are reordered anyway, let that one pass also repeat their elements."""
+    if not operand.order:
+        return _Reading(
+            [_index(p.picks) if p.picks else slice(p.start, p.start + p.size) for p in operand.parts], None
+        )
+    pieces: list[slice | Tensor] = []
+    places, offset = [], 0
+    for part in operand.parts:
+        picks = part.picks or np.arange(part.start, part.start + part.size)
+        distinct, inverse = np.unique(picks, return_inverse=True)
+        in_a_row = len(distinct) and distinct[-1] - distinct[0] + 1 == len(distinct)
+        pieces.append(slice(int(distinct[0]), int(distinct[-1]) + 1) if in_a_row else _index(distinct))
+        places.append(inverse + offset)
+        offset += len(distinct)
+    return _Reading(pieces, _index(np.concatenate(places)[list(operand.order)]))
+
+
+def _index(numbers: Any) -> Tensor:
     with torch.inference_mode(False):  # it may later enter a graph
-        return torch.tensor(numbers, device="cpu") if numbers else None
+        return torch.tensor(numbers, dtype=torch.long, device="cpu")

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from bulwarq.backends import Simulator
 from bulwarq.circuits import Circuit, Slot
+from bulwarq.circuits.outcomes import Observables, Outcomes
 from bulwarq.circuits.paulis import z_strings
 from bulwarq.models.quantum import QuantumClassifier
 
@@ -21,7 +22,7 @@ class StolenCircuit:
     """A circuit with its angles for every row. The thief simulates it, so shots and noise do not hinder."""
 
     circuit: Circuit
-    observables: tuple[str, ...]
+    observables: Observables
     angles: Tensor
     start: Tensor | None
     head: Callable[[Tensor], Tensor] | None  # it stays at home, unless the access audited includes it
@@ -67,7 +68,11 @@ class StolenCircuit:
     def shots(self) -> Tensor:
         """All that the bit strings reveal: every Z string up to 6 qubits, and those of one or two beyond."""
         n_qubits = self.circuit.n_qubits
-        strings = tuple(dict.fromkeys(self.observables + z_strings(n_qubits, 6 if n_qubits <= 6 else 2)))
+        strings = z_strings(n_qubits, 6 if n_qubits <= 6 else 2)
+        if isinstance(self.observables, Outcomes):
+            values = Simulator().expectations(self.circuit, self.angles, strings, state=self.start)
+            return torch.cat([self.outputs, values], 1)
+        strings = tuple(dict.fromkeys(self.observables + strings))
         if strings == self.observables:
             return self.outputs
         return Simulator().expectations(self.circuit, self.angles, strings, state=self.start)
