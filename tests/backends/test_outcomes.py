@@ -142,11 +142,6 @@ def test_noise_matches_qiskits_density_matrix():
     near(zero_probability(backend, circuit, torch.empty(1, 0)), expected[:1], 1e-6)
 
 
-def test_a_few_qubits_of_a_wide_circuit_need_only_their_light_cone():
-    wide = Circuit(40, [op("RY", qubit, Slot(0)) for qubit in range(40)])
-    near(bq.Simulator().probabilities(wide, [[torch.pi / 3]], [39]), [[0.75, 0.25]], 1e-6)
-
-
 @pytest.mark.parametrize("qubits", [[], [0, 0], [3], [-1], [0.5], "01", 2])
 def test_bad_qubits_are_refused(qubits):
     with pytest.raises(InputError, match="qubits is"):

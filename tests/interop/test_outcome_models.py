@@ -76,6 +76,7 @@ def test_a_file_with_wrong_outcomes_is_refused(change):
 
 
 @every_model
+@pytest.mark.filterwarnings("ignore:This model is not calibrated")
 @pytest.mark.parametrize("noise", [None, bq.Noise(depolarizing=0.02, readout_1_as_0=0.05)])
 def test_proofs_agree_with_a_fine_grid(function, noise):
     model, eps = imported(function).on(bq.Simulator(noise=noise)), 0.12
@@ -101,6 +102,14 @@ def test_it_is_exported(function, words):
     assert_close(bq.to_pennylane(model)(X), model(X))
     assert words in bq.to_qasm(model, X[0])
     assert len(bq.to_qiskit(model).metadata["observables"]) == len(model.observables)
+
+
+@pytest.mark.parametrize("function", [parity, overlap])
+def test_the_theft_audit_reads_its_outcomes(function):
+    model, x = imported(function), torch.rand(120, 2, generator=torch.Generator().manual_seed(2))
+    data = bq.load_data((x, model(x).argmax(1)))
+    audit = bq.audit_theft(model, data, labels=[1], draws=4, queries=[10])
+    assert audit.accuracy == 1
 
 
 def test_many_rows_go_in_chunks(monkeypatch):
