@@ -14,7 +14,7 @@ from qiskit.circuit.library import (
 )
 from qiskit.quantum_info import Operator, Pauli, SparsePauliOp, Statevector, random_clifford, random_unitary
 from qiskit_machine_learning.connectors import TorchConnector
-from qiskit_machine_learning.neural_networks import EstimatorQNN, SamplerQNN
+from qiskit_machine_learning.neural_networks import EstimatorQNN
 from torch import nn
 from torch.testing import assert_close
 
@@ -178,9 +178,7 @@ def test_bad_arguments():
         bq.from_qiskit(circuit, inputs=circuit.parameters, observables=[Pauli("Z")])
     with pytest.raises(InputError, match="needs 6"):
         bq.from_qiskit(network(), weights=[1, 2])
-    with pytest.raises(InputError, match="Neither inputs nor weights"):
+    with pytest.raises(InputError, match="no values for its 6 weights"):
         bq.from_qiskit(network())
-    with pytest.raises(UnsupportedError, match="SamplerQNN"):
-        bq.from_qiskit(TorchConnector(SamplerQNN(**parts())))
     with pytest.raises(LimitError, match="127 qubits"):
         bq.from_qiskit(QuantumCircuit(127))

@@ -101,6 +101,13 @@ class Network:
         return evaluated(expressions, dict(zip(self.names, [*x.unbind(1), *weights], strict=True)), x)
 
 
+def one_row(x: Tensor, n_inputs: int) -> Tensor:
+    """Return one sample of any shape as [1, inputs]."""
+    if x.numel() != n_inputs:
+        raise ValueError(f"The circuit has {n_inputs} inputs.")
+    return x.reshape(1, n_inputs)
+
+
 @contextmanager
 def as_value_error() -> Iterator[None]:
     """Qiskit has several exceptions for an input outside a circuit's domain, and an import expects one."""

@@ -16,7 +16,10 @@ with needs_extra("qiskit"):
 STATEVECTOR_PRIMITIVES = StatevectorSampler, StatevectorEstimator
 
 _RUNTIME_SHOTS = 4096  # what IBM's primitives take unless they are told
-_NOISE_MODELS = "_backend.options.noise_model", "options.simulator.noise_model"
+_NOISE_SETTINGS = (
+    *("_backend.options.noise_model", "options.simulator.noise_model", "_backend._noise_info"),
+    *("readout_err", "original_device"),  # of a PennyLane device, and of one that add_noise has wrapped
+)
 
 
 def is_remote(primitive: Any) -> bool:
@@ -49,11 +52,11 @@ def is_exact(primitive: Any) -> bool:
 def check_noiseless(primitive: Any) -> None:
     """Refuse simulated noise, since an exact import would be another classifier."""
     backend = _setting(primitive, "_backend")
-    models = [_setting(primitive, path) for path in _NOISE_MODELS]
+    models = [_setting(primitive, path) for path in _NOISE_SETTINGS]
     models.append((_setting(primitive, "options.run_options") or {}).get("noise_model"))
     # Fake backends build their noise model only when they first run.
     fake = any(cls.__name__ == "FakeBackendV2" for cls in type(backend).__mro__)
-    if fake or _setting(backend, "_noise_info") or any(_has_errors(model) for model in models):
+    if fake or any(_has_errors(model) for model in models):
         raise UnsupportedError(
             f"The model's {type(primitive).__name__} simulates noise, which an import would drop. Import the "
             "model with a primitive that has none, and then put noise back with "

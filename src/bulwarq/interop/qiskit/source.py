@@ -1,8 +1,8 @@
-"""Qiskit's circuits, estimator networks and torch connectors, as sources to import."""
+"""Qiskit's circuits, networks and torch connectors, as sources to import."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
@@ -13,11 +13,13 @@ from bulwarq.arguments.extras import needs_extra
 from bulwarq.arguments.tensors import as_tensor
 from bulwarq.circuits import z_on_each
 from bulwarq.data.names import listed
-from bulwarq.errors import InputError, UnsupportedError
+from bulwarq.errors import InputError
+from bulwarq.interop.libraries import is_estimator, source_of
 from bulwarq.interop.modules import module_source
 from bulwarq.interop.patches import patched
-from bulwarq.interop.qiskit.network import Network
+from bulwarq.interop.qiskit.network import Network, one_row
 from bulwarq.interop.qiskit.primitives import refusing_remote as refusing_remote
+from bulwarq.interop.qiskit.qnn import read_qnn
 from bulwarq.interop.sources import Source
 from bulwarq.program.tracer import Tracer
 
@@ -31,27 +33,46 @@ def qiskit_source(thing: Any, inputs: Any, weights: Any, observables: Any) -> So
     """Describe any of the things that `from_qiskit` takes."""
     if isinstance(thing, QuantumCircuit):
         return _circuit_source(thing, () if inputs is None else inputs, weights, observables)
-    own = {"inputs": inputs, "observables": observables, "weights": weights if callable(thing) else None}
+    fitted = is_estimator(thing)
+    own = {
+        "inputs": inputs,
+        "observables": observables,
+        "weights": weights if callable(thing) or fitted else None,
+    }
     if given := [name for name, value in own.items() if value is not None]:
         raise InputError(f"A {type(thing).__name__} is no circuit, so it takes no {given[0]}=.")
+    if fitted:
+        return source_of(thing)
     if isinstance(thing, nn.Module):
         return _module_source(thing)
-    _check_network(thing)
+    return _network_source(thing, weights)
+
+
+def _network_source(network: Any, weights: Any) -> Source:
+    qnn, n_inputs = read_qnn(network), network.num_inputs
     if weights is not None and not isinstance(weights, Mapping):
-        weights = _paired(thing.weight_params, weights, "weights")
-    return _circuit_source(thing.circuit, thing.input_params, weights, thing.observables)
-
-
-def _check_network(network: Any) -> None:
-    # By name, since qiskit-machine-learning is no dependency of ours.
-    if "EstimatorQNN" not in (cls.__name__ for cls in type(network).__mro__):
-        raise UnsupportedError(
-            f"A {type(network).__name__} cannot be imported. Give a QuantumCircuit with its inputs and "
-            "weights, an EstimatorQNN, or a TorchConnector around one."
+        weights = _paired(network.weight_params, weights, "weights")
+    if weights is None and network.num_weights:
+        raise InputError(
+            f"The {type(network).__name__} holds no values for its {network.num_weights} weights. Give them "
+            "as weights=, or import the classifier or the TorchConnector around it."
         )
+    _, given = _parameters(network.circuit, network.input_params, weights)
+    values = {parameter.name: given[parameter.name] for parameter in network.weight_params}
+    return Source(
+        type(network).__name__,
+        traced=lambda x, tracer: qnn.run(one_row(x, n_inputs), list(values.values()), tracer),
+        exact=lambda x: qnn.run_exactly(one_row(x, n_inputs), list(values.values())),
+        weights=values,
+        dtype=torch.float64,
+        n_inputs=n_inputs,
+        outputs=qnn.outputs,
+        shots=lambda: qnn.shots,
+    )
 
 
-def _circuit_source(circuit: QuantumCircuit, inputs: Any, weights: Any, observables: Any) -> Source:
+def _parameters(circuit: QuantumCircuit, inputs: Any, weights: Any) -> tuple[list[str], dict[str, Tensor]]:
+    """Return the names of the inputs, and the value of each weight."""
     if not isinstance(weights, Mapping | None):
         raise InputError(
             f"weights is a {type(weights).__name__}, but must map parameters or names to values."
@@ -62,8 +83,12 @@ def _circuit_source(circuit: QuantumCircuit, inputs: Any, weights: Any, observab
         for pair in _paired(_each([key]), value, key).items()
     ]
     features = [_name(parameter) for parameter in _each([inputs] if isinstance(inputs, str) else inputs)]
-    names = [*features, *(name for name, _ in pairs)]
-    _check_names(circuit, names)
+    _check_names(circuit, [*features, *(name for name, _ in pairs)])
+    return features, {name: torch.tensor(value, dtype=torch.float64) for name, value in pairs}
+
+
+def _circuit_source(circuit: QuantumCircuit, inputs: Any, weights: Any, observables: Any) -> Source:
+    features, values = _parameters(circuit, inputs, weights)
     if not (chosen := observables is not None):
         on_each = z_on_each(circuit.num_qubits)  # routing moves qubits, and the default follows them
         observables = [on_each[q] for q in circuit.layout.final_index_layout()] if circuit.layout else on_each
@@ -73,18 +98,11 @@ def _circuit_source(circuit: QuantumCircuit, inputs: Any, weights: Any, observab
         raise InputError(
             "observables is empty. Give one or more, or leave it out to measure Z on each qubit."
         )
-    network = Network(circuit, names, observables)
-    values = {name: torch.tensor(value, dtype=torch.float64) for name, value in pairs}
-
-    def row(x: Tensor) -> Tensor:
-        if x.numel() != len(features):
-            raise ValueError(f"The circuit has {len(features)} inputs.")
-        return x.reshape(1, x.numel())
-
+    network = Network(circuit, [*features, *values], observables)
     return Source(
         "QuantumCircuit",
-        traced=lambda x, tracer: network.run(row(x), list(values.values()), tracer),
-        exact=lambda x: network.run_exactly(row(x), list(values.values())),
+        traced=lambda x, tracer: network.run(one_row(x, len(features)), list(values.values()), tracer),
+        exact=lambda x: network.run_exactly(one_row(x, len(features)), list(values.values())),
         weights=values,
         dtype=torch.float64,
         n_inputs=len(features),
@@ -110,31 +128,29 @@ class Connectors:
             raise InputError(
                 "This module holds no TorchConnector, so it has no Qiskit circuit to import."
             ) from error
-        self._cls, self._network_of = TorchConnector, cache(_connected_network)
+        self._cls, self._qnn_of = TorchConnector, cache(lambda connector: read_qnn(connector.neural_network))
 
-    def traced(self, tracer: Tracer | None) -> AbstractContextManager[None]:
-        def forward(_: Any, connector: Any, input_data: Tensor) -> Tensor:
-            network, rows = self._network_of(connector), torch.atleast_2d(input_data).flatten(0, -2)
+    @contextmanager
+    def traced(self, tracer: Tracer | None) -> Iterator[None]:
+        def forward(_: Any, connector: Any, input_data: Tensor | None = None) -> Tensor:
+            x = connector.weight.new_zeros(0) if input_data is None else input_data
+            qnn, rows = self._qnn_of(connector), torch.atleast_2d(x).flatten(0, -2)
+            self.shots = min(filter(None, (self.shots, qnn.shots)), default=None)
             if tracer is None:
-                output = network.run_exactly(rows, connector.weight)
+                output = qnn.run_exactly(rows, connector.weight)
             else:
-                output = network.run(rows, connector.weight, tracer)
-            return output.reshape(*input_data.shape[:-1], -1)
+                output = qnn.run(rows, connector.weight, tracer)
+            return output.reshape(*x.shape[:-1], *connector.neural_network.output_shape)
 
-        return patched(self._cls, "forward", forward)
+        # A module may also call a network with no connector.
+        with refusing_remote(), patched(self._cls, "forward", forward):
+            yield
 
     def exact(self) -> AbstractContextManager[None]:
         return self.traced(None)
 
     def follows_input_type(self, part: nn.Module) -> bool:
         return False
-
-
-def _connected_network(connector: Any) -> Network:
-    qnn = connector.neural_network
-    _check_network(qnn)
-    names = [parameter.name for parameter in (*qnn.input_params, *qnn.weight_params)]
-    return Network(qnn.circuit, names, list(qnn.observables))
 
 
 def _name(parameter: Any) -> str:
