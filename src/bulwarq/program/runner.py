@@ -14,6 +14,7 @@ from bulwarq.backends.outcomes import measured
 from bulwarq.circuits import Circuit
 from bulwarq.program.listing import CONSTANTS, FIRST_STEP, WEIGHTS, Instruction, Listing, Operand
 from bulwarq.program.operations import CIRCUIT, LINEAR, is_pointwise, run_operation
+from bulwarq.program.overlaps import Overlaps, takes_short_cuts
 
 _CHUNK_NUMBERS = 2**20  # angles and amplitudes at once, where a sample runs a circuit many times
 
@@ -42,6 +43,11 @@ class Program(nn.Module):
     def circuits(self) -> list[Circuit]:
         return [run.circuit() for run in self.listing.runs]
 
+    @cached_property
+    def _overlaps(self) -> dict[int, Overlaps | None]:
+        steps = enumerate(self.listing.steps, FIRST_STEP)
+        return {n: Overlaps.of(self.listing, step) for n, step in steps if step.operation == CIRCUIT}
+
     def evaluate(self, operand: int, given: dict[int, Tensor], backend: Backend | None = None) -> Tensor:
         """Return an operand as [B, size], given a batch of some values by their numbers."""
         # Only the simulator: a device must see a whole request, to hold it against its budget.
@@ -53,6 +59,9 @@ class Program(nn.Module):
         values, rows = {WEIGHTS: self.weight, CONSTANTS: self.constants, **given}, next(iter(given.values()))
         for number in self._needed(operand, given):
             step = self.listing.steps[number - FIRST_STEP]
+            if step.operation == CIRCUIT and takes_short_cuts(backend) and self._overlaps[number]:
+                values[number] = self._overlaps[number].run(values, len(rows), backend)  # type: ignore[union-attr, arg-type]
+                continue
             flat = {name: self._gather(source, values) for name, source in step.operands.items()}
             if step.operation == CIRCUIT:
                 assert backend is not None
