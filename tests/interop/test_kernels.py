@@ -122,6 +122,53 @@ def test_a_kernel_that_takes_statistics_of_its_tables_is_refused():
         imported(svm)
 
 
+def test_a_kernel_whose_gates_depend_on_the_support_vector_imports_with_its_shots():
+    @qml.qnode(qml.device("default.qubit", wires=1))
+    def unloaded(a, b):
+        qml.AmplitudeEmbedding(a, [0], normalize=True)
+        qml.adjoint(qml.AmplitudeEmbedding)(b, [0], normalize=True)
+        return qml.probs()
+
+    svm = SVC(kernel=lambda left, right: np.array([[unloaded(a, b)[0] for b in right] for a in left]))
+    assert_same_decisions(imported(svm.fit(X[:6], Y[:6]), X[:6], Y[:6]), svm)
+    unloaded = qml.set_shots(unloaded, 50)
+    assert imported(svm, X[:6], Y[:6]).config.origin.shots == 50
+
+
+def every_kind_of_gate():
+    circuit, (a, b) = QuantumCircuit(3), map(Parameter, "ab")
+    circuit.sx(0)
+    circuit.u(a, b, a * b, 1)
+    circuit.cry(a, 1, 2)
+    circuit.t(2)
+    circuit.ryy(b, 2, 0)
+    circuit.ry(0.4, 0)
+    return circuit
+
+
+@pytest.mark.parametrize("feature_map", [every_kind_of_gate, lambda: raw_feature_vector(2)])
+def test_the_exact_simulator_runs_one_circuit_per_row_and_agrees_with_whole_circuits(
+    feature_map, monkeypatch
+):
+    class WholeCircuits(bq.Simulator):
+        pass
+
+    def derivatives(model):
+        x = torch.tensor(UNSEEN[:5], requires_grad=True)
+        (slope,) = torch.autograd.grad((output := model(x)).sum(), x, create_graph=True)
+        return output, slope, torch.autograd.grad(slope.square().sum(), x)
+
+    model = imported(QSVC(quantum_kernel=statevector_kernel(feature_map())).fit(X, Y))
+    assert not torch.equal(*(model.on(bq.Simulator(shots=9, seed=seed))(X) for seed in (0, 1)))
+    for _ in range(2):
+        wanted = derivatives(model.on(WholeCircuits()))
+        with monkeypatch.context() as patch:
+            patch.delattr(bq.Simulator, "expectations")
+            torch.testing.assert_close(derivatives(model), wanted)
+        model.program.constants.mul_(0.9)  # as load_state_dict may do
+    assert model.float()(X[:0]).shape == (0, 1)
+
+
 def trained_kernel():
     circuit, angle = QuantumCircuit(2), Parameter("a")
     circuit.ry(angle, [0, 1])
@@ -222,3 +269,10 @@ def test_a_precomputed_kernel_and_an_unfitted_model_are_refused():
     for unfitted in (SVC(), GridSearchCV(SVC(), {}), PegasosQSVC(statevector_kernel())):
         with pytest.raises(InputError, match="not fitted"):
             imported(unfitted)
+
+
+def test_squlearns_qsvc_imports_with_its_kernels_parameters():
+    squlearn = pytest.importorskip("squlearn")
+    encoding = squlearn.encoding_circuit.ChebyshevPQC(num_qubits=2, num_layers=1)
+    svm = squlearn.kernel.QSVC(squlearn.kernel.FidelityKernel(encoding, squlearn.Executor())).fit(X / 2, Y)
+    assert_same_decisions(imported(svm, X / 2), svm, UNSEEN[:6] / 2)

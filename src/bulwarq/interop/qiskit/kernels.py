@@ -34,7 +34,7 @@ def qiskit_kernel(function: Callable[..., Any], supports: Rows) -> Kernel | None
         return None
     if type(kernel) not in (*_SAMPLED, *_SIMULATED):
         raise UnsupportedError(
-            f"The kernel is a {type(kernel).__name__}, and only Qiskit's own fidelity kernels can be imported."
+            f"The kernel is a {type(kernel).__name__}, and only Qiskit's fidelity kernels can be imported."
         )
     feature_map = kernel.feature_map
     if isinstance(kernel, kernels.TrainableKernel):

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bulwarq.errors import UnsupportedError
+from bulwarq.interop.examples import flat_output
 from bulwarq.interop.recording import import_source
 from bulwarq.models.outputs import Outputs
 from bulwarq.program.listing import INPUT
@@ -40,25 +41,32 @@ def callable_kernel(function: Callable[..., Any], fitted: Rows, support: Any) ->
         )
     from bulwarq.interop.pennylane.source import QNodes, function_source
 
-    def kernel(pair: Any) -> Any:
+    qnodes, supports = QNodes(), torch.tensor(fitted[support])
+
+    def matrix(rows: Rows, columns: Rows) -> Rows:
+        with qnodes.exact():
+            return np.array(function(rows.copy(), columns.copy()), dtype=float)
+
+    def on_pair(pair: Any) -> Any:
         tables = pair.reshape(2, 1, fitted.shape[1])
         return function(tables[0], tables[1])
 
-    def matrix(rows: Rows, columns: Rows) -> Rows:
-        with QNodes().exact():
-            return np.array(function(rows.copy(), columns.copy()), dtype=float)
-
-    _check_pairwise(matrix, fitted, support)
-    supports = torch.tensor(fitted[support])
-    examples = torch.tensor(fitted.take(range(8), 0, mode="wrap")).reshape(4, -1)
-    source = replace(function_source(kernel, {}, examples), dtype=torch.float64, outputs=Outputs("score"))
-    model = import_source(source, examples)
-
-    def traced(x: Tensor, tracer: Tracer) -> Tensor:
+    def batched(x: Tensor, tracer: Tracer) -> Tensor:
         pairs = torch.cat([x.expand_as(supports), supports], 1)
         return model.program.evaluate(model.config.result, {INPUT: pairs}, tracer)[:, 0]
 
-    return Kernel(traced, lambda rows: matrix(rows, fitted[support]), model.config.origin.shots)
+    def one_by_one(x: Tensor, tracer: Tracer) -> Tensor:
+        return flat_output(source.traced(x, tracer))
+
+    _check_pairwise(matrix, fitted, support)
+    examples = torch.tensor(fitted.take(range(8), 0, mode="wrap")).reshape(4, -1)
+    source = replace(function_source(on_pair, {}, examples), dtype=torch.float64, outputs=Outputs("score"))
+    try:
+        model, traced = import_source(source, examples), batched
+    except UnsupportedError:  # the gates may depend on the support vector, as when amplitudes are unloaded
+        source = function_source(lambda row: function(row[None], fitted[support]), {}, supports)
+        traced = one_by_one
+    return Kernel(traced, lambda rows: matrix(rows, fitted[support]), qnodes.shots)
 
 
 def _check_pairwise(matrix: Callable[[Rows, Rows], Rows], fitted: Rows, support: Any) -> None:

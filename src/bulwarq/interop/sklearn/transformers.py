@@ -60,7 +60,7 @@ def _max_abs(scaler: Any, x: Tensor) -> Tensor:
 
 def _normalized(normalizer: Any, x: Tensor) -> Tensor:
     norm = torch.linalg.vector_norm(x, _NORM_ORDERS[normalizer.norm], -1, keepdim=True)
-    return x / torch.where(norm < _SMALLEST_NORM, torch.ones_like(norm), norm)  # type: ignore[no-any-return]
+    return x / torch.where(norm < _SMALLEST_NORM, torch.ones_like(norm), norm)
 
 
 def _projected(x: Tensor, centre: Any, components: Any) -> Tensor:

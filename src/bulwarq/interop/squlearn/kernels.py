@@ -12,6 +12,7 @@ from squlearn.kernel.lowlevel_kernel.kernel_matrix_base import KernelMatrixBase
 
 from bulwarq.errors import UnsupportedError
 from bulwarq.interop.qiskit.kernels import fidelity_kernel
+from bulwarq.interop.qiskit.primitives import check_noiseless
 from bulwarq.interop.sklearn.kernels import Kernel, Rows
 
 
@@ -25,6 +26,7 @@ def squlearn_kernel(function: Callable[..., Any], supports: Rows) -> Kernel | No
             f"The kernel is a {type(kernel).__name__}. Of sQUlearn's kernels, only a FidelityKernel "
             "without mitigation or regularization can be imported."
         )
+    check_noiseless(kernel._executor)
     encoding = copy.deepcopy(kernel.encoding_circuit)
     local = FidelityKernel(encoding, Executor("qiskit"), initial_parameters=kernel.parameters)
     feature_map = encoding.get_circuit(ParameterVector("x", supports.shape[1]), kernel.parameters)
