@@ -38,18 +38,19 @@ class ImportedConfig(Listing):
 
 
 class ImportedHead(nn.Module):
-    """What the program does after its last circuit."""
+    """What the program does with its circuits' results, which come side by side in running order."""
 
-    def __init__(self, program: Program, measured: int, *, stands_alone: bool) -> None:
+    def __init__(self, program: Program, sizes: dict[int, int], *, stands_alone: bool) -> None:
         super().__init__()
         # A bound method keeps the program, and so its weights, from being registered a second time.
-        self._evaluate, self._result, self._measured = program.evaluate, program.listing.result, measured
-        self._stands_alone = stands_alone
+        self._evaluate, self._result, self._sizes = program.evaluate, program.listing.result, sizes
+        self.stands_alone = stands_alone
 
     def forward(self, expectations: Tensor) -> Tensor:
-        if not self._stands_alone:
+        if not self.stands_alone:
             raise UnsupportedError("This model's outputs need its input as well. Call the whole model.")
-        return self._evaluate(self._result, {self._measured: expectations})
+        parts = expectations.split(list(self._sizes.values()), -1)
+        return self._evaluate(self._result, dict(zip(self._sizes, parts, strict=True)))
 
 
 class Imported(QuantumClassifier):
@@ -72,17 +73,17 @@ class Imported(QuantumClassifier):
             )
         program = Program(config)
         runs = [(n, step) for n, step in enumerate(config.steps, FIRST_STEP) if step.operation == CIRCUIT]
-        measured, step = runs[-1]
+        sizes, step = {number: step.size for number, step in runs}, runs[-1][1]
         run = int(step.options["run"])  # type: ignore[arg-type]
         dependences = Dependences(config)
-        stands_alone = dependences.of(config.result).sources <= {measured}
+        stands_alone = dependences.of(config.result).sources <= sizes.keys()
         super().__init__(
             schema,
             config,
             front=nn.Identity(),
             circuit=program.circuits[run],
             observables=config.runs[run].observables,
-            head=ImportedHead(program, measured, stands_alone=stands_alone),
+            head=ImportedHead(program, sizes, stands_alone=stands_alone),
         )
         self.program = program
         self.single_circuit = len(runs) == 1 and step.size == len(self.observables)
@@ -134,7 +135,7 @@ class Imported(QuantumClassifier):
         self.config = self.config.model_copy(update={"origin": origin})
 
     def standalone_head(self) -> Callable[[Tensor], Tensor] | None:
-        return super().standalone_head() if self._plain else None
+        return super().standalone_head() if self.head.stands_alone else None
 
     def angles(self, features: Tensor) -> Tensor:
         if not self.single_circuit:
