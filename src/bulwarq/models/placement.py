@@ -35,6 +35,14 @@ def local_view(model: nn.Module) -> nn.Module | None:
     return None
 
 
+def source_view(model: nn.Module, seed: int | None = None) -> nn.Module | None:
+    """Return an exact import as it runs with the shots of its source, or None if that had none."""
+    declared = declaration_of(model)
+    if not (declared.source_shots and declared.on) or any(b.shots or b.noisy for b in declared.backends):
+        return None
+    return declared.on(Simulator(shots=declared.source_shots, seed=seed))  # type: ignore[no-any-return]
+
+
 def _may_be_remote(part: nn.Module) -> bool:
     """Say whether a layer holds a PennyLane or Qiskit circuit on something not known to be local."""
     for held in vars(part).values():

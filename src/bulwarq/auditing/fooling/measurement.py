@@ -6,13 +6,13 @@ from torch import Tensor, nn
 from bulwarq.auditing.descriptions import describe_model
 from bulwarq.auditing.fooling.influence import influence, movable_features
 from bulwarq.auditing.section import Request
-from bulwarq.backends import Simulator
 from bulwarq.certification import certify
 from bulwarq.data import Dataset, column_moves
 from bulwarq.data.scored_rows import row_weights
 from bulwarq.errors import LimitError, UnsupportedError
 from bulwarq.evaluation import evaluate
 from bulwarq.models.declaration import declaration_of
+from bulwarq.models.placement import source_view
 from bulwarq.results.audit import Example, Move, Robustness
 from bulwarq.results.certification import Certification
 from bulwarq.results.evaluation import Evaluation
@@ -69,11 +69,8 @@ def robustness(
 
 def at_source_shots(exact: Robustness, request: Request) -> Robustness | None:
     """Measure an exact import again with the shots of its source, if that had any."""
-    declared = declaration_of(request.model)
-    if not (declared.source_shots and declared.on) or any(b.shots or b.noisy for b in declared.backends):
-        return None
-    view = declared.on(Simulator(shots=declared.source_shots, seed=request.seed))
-    return robustness(view, request, earlier=exact)
+    view = source_view(request.model, request.seed)
+    return None if view is None else robustness(view, request, earlier=exact)
 
 
 def effective_threat(model: nn.Module, request: Request) -> tuple[Threat, float]:
