@@ -29,7 +29,7 @@ class Amplitude(Layered):
 
     kind = "amplitude"
     Config = AmplitudeConfig
-    encoding = "amplitude"
+    encoding, fixed_encoding = "amplitude", True
 
     def __init__(self, schema: Schema, config: AmplitudeConfig) -> None:
         if schema.n_features > 2**config.n_qubits:

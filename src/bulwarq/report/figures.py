@@ -138,6 +138,8 @@ def theft_figure(theft: TheftAudit, beside: Sequence[TheftAudit] = ()) -> Figure
     The figures of audits that are drawn `beside` each other share a scale.
     """
     _check(theft, TheftAudit, _A_THEFT_AUDIT)
+    if not theft.curves:
+        raise InputError("This audit tested only cloning, so draw it with cloning_figure.")
     first = theft.curves[0].points
     labels = [point.labels for point in first]
     shown = [theft.curves[0], *[curve for curve in theft.curves[1:] if "head" in curve.access][:1]]

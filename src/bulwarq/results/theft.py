@@ -4,13 +4,15 @@ from typing import Any, Literal
 
 from pydantic import model_validator
 
-from bulwarq.errors import InputError
+from bulwarq.errors import InputError, UnsupportedError
 from bulwarq.output.text import counted, percent
 from bulwarq.results.base import Interval, Record, Result
 from bulwarq.results.finding import Finding
 
 Access = Literal["circuit", "circuit and head", "all circuits", "all circuits and heads"]
 Protection = Literal["none", "stiq", "sealed"]
+
+FEW_CIRCUITS = 10  # per row; beyond this, no thief fine-tunes them or reads their shots
 
 
 class Advantage(Record):
@@ -67,6 +69,8 @@ class TheftAudit(Result):
     kind: str  # the model's
     protection: Protection
     n_shares: int  # 1 for an unprotected model
+    n_circuits: int = 1  # that each share runs for one row, or 0 if they cannot be seen
+    training_rows_sent: int = 0  # found inside the circuits, as a kernel's support vectors are
     n_unlabelled: int
     n_test: int
     draws: int
@@ -75,7 +79,9 @@ class TheftAudit(Result):
     chance: float  # the fraction in the commonest class
     shares: tuple[ShareAccuracy, ...]  # empty for a sealed model, whose shares have no head
     curves: tuple[TheftCurve, ...]  # the first is all that leaves home: every circuit, and no head
+    no_curves: str | None = None  # why there are none, so that only cloning was tested
     cloning: tuple[CloningCurve, ...]  # empty if querying the model would have cost shots
+    cloning_shots: int | None = None  # of an import's source, if the answers were drawn with those
     findings: tuple[Finding, ...]
 
     @model_validator(mode="before")
@@ -95,6 +101,10 @@ class TheftAudit(Result):
 
         It is fixed in advance, since the largest of many figures would overstate theft.
         """
+        if not self.curves:
+            raise UnsupportedError(
+                f"Only cloning was tested, so there is no theft advantage. {self.no_curves}"
+            )
         return self.curves[0].points[0]
 
     @property
@@ -126,6 +136,12 @@ class TheftAudit(Result):
         return curves[access]
 
     def __repr__(self) -> str:
+        if not self.curves:
+            clone = self.cloning[0].points[-1]
+            return (
+                f"<TheftAudit: its circuits were not tested; a copy from {clone.queries:,} queries agrees on "
+                f"{percent(clone.agreement)}>"
+            )
         gain = self.headline
         return (
             f"<TheftAudit: with {counted(gain.labels, 'label')} per class, a thief reaches "

@@ -5,7 +5,7 @@ from collections import ChainMap, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle, islice
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field, PositiveInt
@@ -18,26 +18,30 @@ from bulwarq.data.dataset import check_dataset, check_training_rows
 from bulwarq.data.schema import check_alike
 from bulwarq.data.scored_rows import without_repeats
 from bulwarq.errors import InputError, UnsupportedError
-from bulwarq.models.base import Classifier
 from bulwarq.models.declaration import class_logits, declaration_of
-from bulwarq.models.model_state import evaluating, shots_from_torch
+from bulwarq.models.placement import local_view, source_view
+from bulwarq.models.quantum import QuantumClassifier
 from bulwarq.models.seeds import seeded
 from bulwarq.output.progress import tracked
 from bulwarq.results.finding import TRAINING_ROWS_SCORED
-from bulwarq.results.theft import Access, Advantage, CloningCurve, ShareAccuracy, TheftAudit, TheftCurve
+from bulwarq.results.theft import Access, Advantage, ShareAccuracy, TheftAudit, TheftCurve
 from bulwarq.theft.advantage import best_held_out, paired_interval
 from bulwarq.theft.baseline import baseline_accuracy, encoded_inputs
-from bulwarq.theft.clones import cloning_curves
+from bulwarq.theft.clones import cloning_curves, served_answers
 from bulwarq.theft.draws import Draws
 from bulwarq.theft.findings import findings
 from bulwarq.theft.learners import Guesses
 from bulwarq.theft.stolen_circuit import StolenCircuit
+from bulwarq.theft.support_vectors import training_rows_sent
 from bulwarq.theft.thieves import learners, random_controls, readings, thieves
 
 # By role and access, whether each method was right: [budgets, draws, test rows].
 Trials = dict[tuple[str, Access | None], dict[str, Tensor]]
 
 _RANDOM_CONTROLS = 32
+# With several circuits per row, fewer rows are used: about this many circuits and numbers in all.
+_CIRCUITS, _NUMBERS, _FEWEST_ROWS = 250_000, 2**25, 200
+_UNTRACED_ROWS = 600  # such a model runs in its own library, which is slow
 # Each access, in the order reported, with the lesser ones whose methods it can use too.
 _INCLUDES: dict[Access, tuple[Access, ...]] = {
     "all circuits": ("circuit",),
@@ -63,7 +67,7 @@ def audit_theft(
     seed: Seed = 0,
     progress: bool = True,
 ) -> TheftAudit:
-    """Measure what stealing a split or unprotected quantum model's circuits is worth.
+    """Measure what stealing a split, unprotected or imported model's circuits is worth.
 
     Theft advantage is the best thief's accuracy less the best accuracy with nothing stolen, given the same
     unlabelled inputs and `draws` random sets of each number of `labels` per class. A thief simulates
@@ -71,8 +75,9 @@ def audit_theft(
 
     `queries` are the points of the cloning curves. A clone learns from the model as it is served, with its
     shots and noise. On a remote backend that costs money, so it is left out unless `query_remote` is set.
+    An import is served with the shots of its source. One that could not be traced is only cloned.
     """
-    local = _local_copy(model, data)
+    local = _local_copy(model, data, query_remote=query_remote)
     data, all_repeated = without_repeats(data)
     if len(data.y_train.unique()) < 2 or len(data.x_test) < 4:
         raise InputError(
@@ -80,19 +85,30 @@ def audit_theft(
             "needs training rows of two classes for the thief, and at least 4 test rows."
         )
     check_training_rows(data)
+    declared = declaration_of(local)
     may_query = query_remote or not declaration_of(model).providers
-    declared = local.declaration()
     with seeded(seed), torch.no_grad():
-        rows = Draws.of(data, labels, draws)
-        if not rows.budgets:
-            raise InputError(f"labels is {labels}, but no class has that many training rows. Ask for fewer.")
-        real = [StolenCircuit.of(share, rows.x) for share in declared.circuits]
-        trials = _try_everything(local, real, rows, progress=progress)
-        logits = class_logits(local, rows.x)
+        if declared.untraced:
+            rows, real, trials = Draws.of(data, [1], draws, _UNTRACED_ROWS), [], {}
+        else:
+            rows = Draws.of(data, labels, draws, _affordable_rows(local, data))
+            if not rows.budgets:
+                raise InputError(
+                    f"labels is {labels}, but no class has that many training rows. Ask for fewer."
+                )
+            real = [StolenCircuit.of(share, rows.x) for share in _shares(local)]
+            trials = _try_everything(local, real, rows, progress=progress)
+        sampled, x = source_view(model), rows.x.reshape(-1, *data.schema.input_shape)
+        answers = served_answers(sampled or model, x) if may_query else None
+        logits = answers if declared.untraced and answers is not None else class_logits(local, rows.x)
+        # A client takes pixels as they are, and puts columns on one scale.
+        inputs = rows.x if len(data.schema.input_shape) > 1 else _by_feature(rows.x)
         result = TheftAudit(
             kind=declared.kind,
             protection=declared.protection,
-            n_shares=len(real),
+            n_shares=max(len(real), 1),
+            n_circuits=real[0].n_circuits if real else 0,
+            training_rows_sent=sum(training_rows_sent(stolen, rows.n_pool) for stolen in real),
             n_unlabelled=len(rows.y),
             n_test=len(rows.y_test),
             draws=rows.n_draws,
@@ -103,38 +119,49 @@ def audit_theft(
             chance=float(rows.y_test.bincount().max() / len(rows.y_test)),
             shares=_share_accuracies(real, rows),
             curves=tuple(_curve(access, trials, rows) for access in _INCLUDES if ("real", access) in trials),
-            cloning=_cloning(model, data, rows, queries) if may_query else (),
+            no_curves=declared.untraced,
+            cloning=() if answers is None else cloning_curves(inputs, answers, rows, queries),
+            cloning_shots=None if sampled is None else declared.source_shots,
             findings=(),
             seed=seed,
         )
     return result.model_copy(update={"findings": (*[TRAINING_ROWS_SCORED] * all_repeated, *findings(result))})
 
 
-def _local_copy(model: nn.Module, data: Dataset) -> Classifier:
+def _local_copy(model: nn.Module, data: Dataset, *, query_remote: bool) -> nn.Module:
+    """Return the model on the exact simulator. One that could not be traced can only run as it is."""
     declared = declaration_of(model)
-    if declared.on is None or declared.schema is None:
+    if not declared.untraced and (declared.on is None or declared.schema is None):
         raise UnsupportedError(
             f"This {type(model).__name__} model has no circuit that Bulwarq can see, so there is none to "
-            "steal. Give a quantum or split model; from_pennylane and from_qiskit import your own."
+            "steal. Give a quantum or split model; import_model imports your own."
         )
-    if not declared.circuits:
-        raise UnsupportedError("This model runs several circuits for each sample, and a thief takes one.")
     check_dataset(data)
-    check_alike(declared.schema, data.schema)
+    if declared.schema is not None:
+        check_alike(declared.schema, data.schema)
     declared.check_held_out(data)
-    local: Classifier = copy.deepcopy(declared.on(Simulator()))
+    if declared.untraced or declared.on is None:
+        if not query_remote and (declared.providers or local_view(model) is None):
+            raise UnsupportedError(
+                "This model could not be traced, so it can only be cloned, and its queries may go to a "
+                "remote device. To pay for them, call audit_theft with query_remote=True."
+            )
+        return model
+    local: nn.Module = copy.deepcopy(declared.on(Simulator()))
     return local.cpu().float().eval().requires_grad_(False)
 
 
-def _cloning(
-    model: nn.Module, data: Dataset, rows: Draws, queries: Sequence[int]
-) -> tuple[CloningCurve, ...]:
-    """Ask the model itself about each row once, and fit copies to its answers."""
-    with evaluating(model), shots_from_torch(model):
-        answers = class_logits(model, rows.x).cpu().float()
-    # A client takes pixels as they are, and puts columns on one scale.
-    inputs = rows.x if len(data.schema.input_shape) > 1 else _by_feature(rows.x)
-    return cloning_curves(inputs, answers, rows, queries)
+def _shares(model: Any) -> Sequence[QuantumClassifier]:
+    """List the parts that each have a provider. An import has one, however many circuits it runs."""
+    return declaration_of(model).circuits or (model,)
+
+
+def _affordable_rows(model: nn.Module, data: Dataset) -> int | None:
+    stolen = StolenCircuit.of(_shares(model)[0], data.x_train[:1].cpu())
+    if stolen.n_circuits == 1:
+        return None
+    numbers = sum(sent.numbers().numel() for sent in stolen.submissions) + stolen.outputs.numel()
+    return max(_FEWEST_ROWS, min(_CIRCUITS // stolen.n_circuits, _NUMBERS // numbers))
 
 
 def _by_feature(rows: Tensor) -> Tensor:
@@ -142,9 +169,9 @@ def _by_feature(rows: Tensor) -> Tensor:
     return rows / spread.where(spread > 0, 1)
 
 
-def _try_everything(model: Classifier, real: list[StolenCircuit], rows: Draws, *, progress: bool) -> Trials:
+def _try_everything(model: nn.Module, real: list[StolenCircuit], rows: Draws, *, progress: bool) -> Trials:
     """Run every learner on the inputs, and every thief on real, placebo and the control's own circuits."""
-    encoded, declared = encoded_inputs(model, rows.x), model.declaration()
+    encoded, shares, combine = encoded_inputs(model, rows.x), _shares(model), declaration_of(model).combine
     trials: Trials = defaultdict(dict)
 
     def record(key: tuple[str, Access | None], guesses: Guesses) -> None:
@@ -155,19 +182,15 @@ def _try_everything(model: Classifier, real: list[StolenCircuit], rows: Draws, *
     # These come before anything that the model affects, so models with one front get the same control.
     record(("inputs", None), learners(encoded, rows, "the inputs"))
     record(("inputs", None), learners(_by_feature(encoded), rows, "the standardised inputs"))
-    placebo, decoy = (
-        [StolenCircuit.untrained(share, rows.x) for share in declared.circuits] for _ in range(2)
-    )
-    word = "share" if len(real) > 1 else "circuit"
+    placebo, decoy = ([StolenCircuit.untrained(share, rows.x) for share in shares] for _ in range(2))
+    word = "share" if len(real) > 1 else "circuits" if real[0].n_circuits > 1 else "circuit"
     sets = ("real", real, word), ("placebo", placebo, word), ("decoy", decoy, f"random {word}")
     jobs = [
         ((role, None if role == "decoy" else access), guesses)
         for role, circuits, owner in sets
-        for access, guesses in thieves(circuits, declared.combine, encoded, rows, owner)
+        for access, guesses in thieves(circuits, combine, encoded, rows, owner)
     ]
-    controls = (
-        StolenCircuit.untrained(share, rows.x) for share in islice(cycle(declared.circuits), _RANDOM_CONTROLS)
-    )
+    controls = (StolenCircuit.untrained(share, rows.x) for share in islice(cycle(shares), _RANDOM_CONTROLS))
     jobs.append((("decoy", None), random_controls(controls, encoded, rows)))
     for job in tracked(jobs, "Trying to steal", show=progress):
         record(*job)

@@ -1,24 +1,23 @@
 """What a classical model with no circuit achieves on the same inputs."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bulwarq.data import Dataset
-from bulwarq.models.base import Classifier
 from bulwarq.models.declaration import declaration_of
 from bulwarq.models.projection import evenly_spaced
 
 _TRAINING_ROWS = 5000
 
 
-def encoded_inputs(model: Classifier, x: Tensor) -> Tensor:
+def encoded_inputs(model: nn.Module, x: Tensor) -> Tensor:
     """Return the inputs as a provider sees them, short of anything that was trained."""
-    rows, front = model.rows(x), declaration_of(model).front
-    return rows if front is None else front(rows)
+    declared = declaration_of(model)
+    return x.flatten(1) if declared.front is None else declared.front(model.rows(x))  # type: ignore[operator]
 
 
 @torch.no_grad()
-def baseline_accuracy(model: Classifier, data: Dataset) -> float:
+def baseline_accuracy(model: nn.Module, data: Dataset) -> float:
     """Return the test accuracy of an RBF SVM trained on the model's encoded inputs."""
     from sklearn.svm import SVC
 

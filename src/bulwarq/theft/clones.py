@@ -1,11 +1,15 @@
 """Copying a model through its prediction service, which no split prevents."""
 
+import time
 from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from bulwarq.errors import UnsupportedError
+from bulwarq.models.declaration import class_logits, declaration_of
+from bulwarq.models.model_state import evaluating, shots_from_torch
 from bulwarq.results.theft import ClonePoint, CloningCurve
 from bulwarq.split.kernel_head import gaussian_kernel
 from bulwarq.theft.draws import Draws
@@ -13,6 +17,25 @@ from bulwarq.theft.learners import standardised
 
 _RIDGE = 0.03
 _ROWS_IN_ALL = 1000  # short lists of queries are drawn several times, to steady the curve
+_SLOW_BATCH = 8
+_MOST_SECONDS = 120  # for all the queries to a model that could not be traced
+
+
+def served_answers(model: nn.Module, x: Tensor) -> Tensor:
+    """Ask the model itself about each row once, and return its logits."""
+    slow, began, answers = declaration_of(model).untraced, time.monotonic(), []
+    batches = x.split(_SLOW_BATCH if slow else len(x))
+    with evaluating(model), shots_from_torch(model):
+        for done, batch in enumerate(batches):
+            spent = time.monotonic() - began
+            # The first batches may include compiling, so they alone do not decide.
+            if done > 1 and spent > _MOST_SECONDS * max(0.1, done / len(batches)):
+                raise UnsupportedError(
+                    f"This model could not be traced, so it can only be cloned, and {len(x):,} queries would "
+                    f"take it more than {_MOST_SECONDS} seconds. Audit it on fewer rows."
+                )
+            answers.append(class_logits(model, batch).cpu().float())
+    return torch.cat(answers)
 
 
 def cloning_curves(

@@ -30,16 +30,20 @@ class Draws:
     labelled: tuple[Tensor, ...]  # for each budget, row numbers [draws, labelled rows]
 
     @classmethod
-    def of(cls, data: Dataset, budgets: Sequence[int], n_draws: int) -> Self:
-        """Draw from torch's generator. Budgets that no class can fill are left out."""
+    def of(cls, data: Dataset, budgets: Sequence[int], n_draws: int, most_rows: int | None = None) -> Self:
+        """Draw from torch's generator. Budgets that no class can fill are left out.
+
+        `most_rows` limits the pool and the test rows to half as many each, unless the labels need more.
+        """
+        n_pool, n_test = (min(usual, (most_rows or 2 * usual) // 2) for usual in (POOL_ROWS, TEST_ROWS))
         order = torch.randperm(len(data.x_train))
         labels, n_classes = data.y_train.cpu()[order], data.schema.n_classes
         counts = labels.bincount()
         kept = tuple(budget for budget in sorted(set(budgets)) if budget <= counts.max())
-        wanted = torch.arange(len(order)) < POOL_ROWS
+        wanted = torch.arange(len(order)) < n_pool
         for label in range(n_classes):
             wanted[(labels == label).nonzero()[: max(kept, default=0), 0]] = True
-        pool, test = order[wanted], torch.randperm(len(data.x_test))[:TEST_ROWS]
+        pool, test = order[wanted], torch.randperm(len(data.x_test))[:n_test]
         members = [(labels[wanted] == label).nonzero()[:, 0] for label in range(n_classes)]
         shuffled = [rows[torch.rand(n_draws, len(rows)).argsort(1)] for rows in members]
         return cls(

@@ -4,19 +4,36 @@ from collections.abc import Iterator
 
 from bulwarq.output.text import counted, percent, points
 from bulwarq.results.finding import Finding
-from bulwarq.results.theft import Advantage, TheftAudit
+from bulwarq.results.theft import FEW_CIRCUITS, Advantage, TheftAudit
 
 _LEAK = 0.25  # the part of the way from chance to the model's accuracy that counts as a leak
 _SMALL = 0.02
 
 
 def findings(audit: TheftAudit) -> Iterator[Finding]:
-    """Yield a note for each thing that the owner should know."""
-    for code, meaning in _observations(audit):
+    """Yield each thing that the owner should know."""
+    if audit.training_rows_sent:
+        yield Finding(
+            code="training-rows-sent",
+            severity="warning",
+            title="Its circuits carry training rows",
+            meaning=f"At least {counted(audit.training_rows_sent, 'training row')} can be read off the "
+            "angles, as a kernel model's support vectors can. A provider gets them with the first input that "
+            "it runs, whatever the theft advantage.",
+            action="If those rows are private, run this model only on your own machine.",
+        )
+    for code, meaning in (*_of_a_provider(audit), *_of_a_client(audit)):
         yield Finding(code=code, severity="note", meaning=meaning)
 
 
-def _observations(audit: TheftAudit) -> Iterator[tuple[str, str]]:
+def _of_a_provider(audit: TheftAudit) -> Iterator[tuple[str, str]]:
+    if not audit.curves:
+        yield (
+            "no-provider",
+            "What a provider gains was not tested, since the model could not be traced and any circuits that "
+            f"it runs cannot be seen. {audit.no_curves}",
+        )
+        return
     headline, hosted = audit.headline, audit.curves[0].points
     if audit.protection == "sealed":
         yield (
@@ -43,13 +60,29 @@ def _observations(audit: TheftAudit) -> Iterator[tuple[str, str]]:
             f"With {counted(lucky[0].labels, 'label')} per class, untrained circuits also show an advantage "
             f"({points(lucky[0].placebo)} points), so take that off the figure for your own.",
         )
+    if audit.n_circuits > FEW_CIRCUITS:
+        yield (
+            "thieves-left-out",
+            f"Each row takes {audit.n_circuits:,} circuits, so no thief fine-tuned them or read their shots. "
+            "One who did could gain more.",
+        )
+    if audit.protection == "none" and not audit.shares:
+        yield (
+            "no-head",
+            "The model's last layers read its input as well as its circuits' results, so a thief who also "
+            "holds the head was not tested.",
+        )
+
+
+def _of_a_client(audit: TheftAudit) -> Iterator[tuple[str, str]]:
     if audit.cloning:
         clone = audit.cloning[0].points[-1]
+        shots = f", at its source's {counted(audit.cloning_shots, 'shot')}," if audit.cloning_shots else ""
         yield (
             "cloning",
-            f"A copy trained on the class returned for {clone.queries:,} queries agrees with the model on "
-            f"{percent(clone.agreement)} of test rows. No split prevents that: limit who may ask, and how "
-            "often.",
+            f"A copy trained on the class returned for {clone.queries:,} queries agrees with the "
+            f"model{shots} on {percent(clone.agreement)} of test rows. No split prevents that: limit who may "
+            "ask, and how often.",
         )
     else:
         yield (

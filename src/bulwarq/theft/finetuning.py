@@ -36,7 +36,7 @@ def fine_tune(
     mean, n_runs = before.mean(0), len(draws.known)
     gain = before.var(0, correction=0).sum().clamp_min(1e-12).rsqrt()
     weights, biases = (_SHARPNESS * part for part in probe_weights((before - mean) * gain, draws, 0.3))
-    shifts = [torch.zeros(n_runs, stolen.circuit.n_slots) for stolen in circuits]
+    shifts = [torch.zeros(n_runs, sum(stolen.slots)) for stolen in circuits]
 
     def logits(rows: Tensor, runs: Tensor | slice) -> Tensor:
         values = read([stolen.shifted(rows, own[runs]) for stolen, own in zip(circuits, shifts, strict=True)])
@@ -44,7 +44,7 @@ def fine_tune(
 
     tuned = [tensor.requires_grad_() for tensor in (*shifts, weights, biases)]
     # A step moves every angle at once, so a longer circuit takes shorter ones.
-    rates = [_ANGLE_RATE / max(stolen.circuit.n_slots, 1) ** 0.5 for stolen in circuits] + 2 * [_LAYER_RATE]
+    rates = [_ANGLE_RATE / max(own.shape[1], 1) ** 0.5 for own in shifts] + 2 * [_LAYER_RATE]
     optimisers = [Adam([tensor], rate) for tensor, rate in zip(tuned, rates, strict=True)]
     picks = [
         rows.gather(1, torch.randint(rows.shape[1], (len(rows), _STEPS * _BATCH))) for rows in draws.labelled
@@ -58,8 +58,6 @@ def fine_tune(
                 optimiser.param_groups[0]["lr"] = rate * (1 - step / _STEPS)
                 optimiser.step()
     test = torch.arange(draws.n_pool, len(draws.y))
-    at_once = max(
-        1, _ANGLES_AT_ONCE // (len(test) * max(1, *(stolen.circuit.n_slots for stolen in circuits)))
-    )
+    at_once = max(1, _ANGLES_AT_ONCE // (len(test) * max(1, *(own.shape[1] for own in shifts))))
     groups = torch.arange(n_runs).split(at_once)
     return torch.cat([logits(test.expand(len(runs), -1), runs).argmax(2) for runs in groups])

@@ -1,8 +1,7 @@
 """What a provider holds after running a share, and the same from a share that was never trained."""
 
 import copy
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -10,35 +9,32 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from bulwarq.backends import Simulator
-from bulwarq.circuits import Circuit, Slot
-from bulwarq.circuits.outcomes import Observables, Outcomes
-from bulwarq.circuits.paulis import z_strings
+from bulwarq.models.model_state import replaced_backends
 from bulwarq.models.quantum import QuantumClassifier
+from bulwarq.results.theft import FEW_CIRCUITS
+from bulwarq.theft.submissions import Provider, Submission
 
 
 @dataclass(frozen=True)
 class StolenCircuit:
-    """A circuit with its angles for every row. The thief simulates it, so shots and noise do not hinder."""
+    """Every circuit that one provider is sent, with its angles for every row.
 
-    circuit: Circuit
-    observables: Observables
-    angles: Tensor
-    start: Tensor | None
+    The thief simulates them, so shots and noise do not hinder.
+    """
+
+    submissions: tuple[Submission, ...]
     head: Callable[[Tensor], Tensor] | None  # it stays at home, unless the access audited includes it
-    learned_encoding: bool  # whether the angles that vary with the input were shaped by training
+    learned_encoding: bool  # whether training may have shaped the numbers that vary with the input
+    imported: bool
 
     @classmethod
-    def of(cls, share: QuantumClassifier, rows: Tensor) -> Self:
-        angles, start = share.encode(rows)
-        return cls(
-            share.circuit,
-            share.observables,
-            angles,
-            None if start is None else start.expand(len(rows), -1),
-            head=share.standalone_head(),
-            learned_encoding=not share.fixed_encoding and start is None,
-        )
+    def of(
+        cls, share: QuantumClassifier, rows: Tensor, change: Callable[[Submission], Submission] | None = None
+    ) -> Self:
+        provider, imported = Provider(len(rows), change), share.declaration().source is not None
+        with replaced_backends(share, lambda _: provider):
+            (share if imported else share.expectations)(rows)  # a sealed share has no logits
+        return cls(tuple(provider.submissions), share.standalone_head(), not share.fixed_encoding, imported)
 
     @classmethod
     def untrained(cls, share: QuantumClassifier, rows: Tensor) -> Self:
@@ -46,46 +42,61 @@ class StolenCircuit:
         blank = copy.deepcopy(share)
         for weight in blank.parameters():
             weight.copy_(torch.randn_like(weight) * weight.square().mean().sqrt())
-        stolen = cls.of(blank, rows)
-        constant = (stolen.angles == stolen.angles[0]).all(0)
-        operations = [
-            replace(
-                op, angles=tuple(a if isinstance(a, Slot) else float(_random_angles(1)) for a in op.angles)
-            )
-            for op in stolen.circuit.operations
-        ]
-        circuit = Circuit(stolen.circuit.n_qubits, operations)
-        return replace(
-            stolen, circuit=circuit, angles=stolen.angles.where(~constant, _random_angles(len(constant)))
-        )
+        return cls.of(blank, rows, Submission.redrawn)
+
+    @property
+    def n_circuits(self) -> int:
+        """How many circuits one row takes."""
+        return sum(sent.angles.shape[1] for sent in self.submissions)
+
+    @property
+    def many(self) -> bool:
+        """Whether one row takes too many circuits for the thieves that simulate them over and over."""
+        return self.n_circuits > FEW_CIRCUITS
+
+    @cached_property
+    def slots(self) -> list[int]:
+        """How many angles each submission holds for one row."""
+        return [sent.angles[0].numel() for sent in self.submissions]
 
     @cached_property
     def outputs(self) -> Tensor:
-        """The expectations that the owner asked for."""
-        return Simulator().expectations(self.circuit, self.angles, self.observables, state=self.start)
+        """The values that the owner asked for, in the order sent."""
+        return _by_row(sent.results for sent in self.submissions)
+
+    @property
+    def first_outputs(self) -> Tensor:
+        """The first value from each circuit, [rows, circuits]. A kernel's is its fidelity."""
+        return _by_row(sent.results[:, :, 0] for sent in self.submissions)
 
     @cached_property
     def shots(self) -> Tensor:
-        """All that the bit strings reveal: every Z string up to 6 qubits, and those of one or two beyond."""
-        n_qubits = self.circuit.n_qubits
-        strings = z_strings(n_qubits, 6 if n_qubits <= 6 else 2)
-        if isinstance(self.observables, Outcomes):
-            values = Simulator().expectations(self.circuit, self.angles, strings, state=self.start)
-            return torch.cat([self.outputs, values], 1)
-        strings = tuple(dict.fromkeys(self.observables + strings))
-        if strings == self.observables:
-            return self.outputs
-        return Simulator().expectations(self.circuit, self.angles, strings, state=self.start)
+        return _by_row(sent.shots() for sent in self.submissions)
+
+    @property
+    def angles(self) -> Tensor:
+        """The angles and start amplitudes of the first circuit, and those that the others add."""
+        parts = []
+        for numbers in map(Submission.numbers, self.submissions):
+            first, later = numbers[:, :1], numbers[:, 1:]
+            parts += [first, later[:, (later != first).any(0) & (later != later[0]).any(0)]]
+        return _by_row(parts)
 
     def shifted(self, rows: Tensor, shifts: Tensor) -> Tensor:
-        """Return outputs [runs, rows, observables], each run adding its own `shifts` to the angles."""
-        n_rows = len(self.angles)  # a run with few labels draws the same rows many times over
+        """Return outputs [runs, rows, values], each run adding its own `shifts` to the angles.
+
+        A circuit that follows another keeps the angles that were seen, since the layers between are at home.
+        """
+        n_rows = len(self.outputs)  # a run with few labels draws the same rows many times over
         pairs, places = (rows + n_rows * torch.arange(len(rows))[:, None]).unique(return_inverse=True)
-        angles = shifts.index_select(0, pairs // n_rows).add_(self.angles.index_select(0, pairs % n_rows))
-        start = None if self.start is None else self.start[pairs % n_rows]
-        values = Simulator().expectations(self.circuit, angles, self.observables, state=start)
-        return values.index_select(0, places.flatten()).reshape(*rows.shape, -1)
+        values = []
+        for sent, own in zip(self.submissions, shifts.split(self.slots, 1), strict=True):
+            some = sent.picked(pairs % n_rows)
+            angles = own.index_select(0, pairs // n_rows).view_as(some.angles) + some.angles
+            values.append(replace(some, angles=angles).simulate())
+        return _by_row(values).index_select(0, places.flatten()).reshape(*rows.shape, -1)
 
 
-def _random_angles(count: int) -> Tensor:
-    return 2 * math.pi * torch.rand(count)
+def _by_row(parts: Iterable[Tensor]) -> Tensor:
+    flat = [part.flatten(1) for part in parts]
+    return flat[0] if len(flat) == 1 else torch.cat(flat, 1)

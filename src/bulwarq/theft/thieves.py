@@ -3,14 +3,17 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from bulwarq.circuits.outcomes import Outcomes
 from bulwarq.results.theft import Access
 from bulwarq.theft.draws import Draws
 from bulwarq.theft.finetuning import fine_tune
 from bulwarq.theft.learners import Guesses, probes, spreading, standardised
 from bulwarq.theft.mixtures import clusters, mixtures
 from bulwarq.theft.stolen_circuit import StolenCircuit
+from bulwarq.theft.support_vectors import scores_from_order
 
 Combine = Callable[[Sequence[Tensor]], Tensor]
 
@@ -66,20 +69,54 @@ def _without_head(circuits: Sequence[StolenCircuit], inputs: Tensor, draws: Draw
     outputs = torch.cat([stolen.outputs for stolen in circuits], 1)
     if outputs.shape[1] >= draws.n_classes:  # many models read a qubit per class, so their head is no secret
         yield from _read(f"the first outputs of {name}", outputs[:, : draws.n_classes], draws)
+    if circuits[0].imported:
+        for subject, scores in _usual_heads(circuits[0], draws.n_classes):
+            yield from _read(f"{name} read by {subject}", scores, draws)
+    if circuits[0].n_circuits > draws.n_classes:
+        scores, subject = (
+            scores_from_order(circuits[0].first_outputs, draws.n_classes),
+            f"the order of {name}",
+        )
+        yield from _read(f"a refit to {subject}", scores, draws)
+        yield from learners(scores, draws, f"a refit to {subject}")
+    if many := circuits[0].many:
+        outputs = _narrowed(outputs)
     yield from learners(outputs, draws, f"the outputs of {name}")
     yield from learners(_side_by_side(inputs, outputs), draws, f"the inputs with the outputs of {name}")
-    shots = torch.cat([stolen.shots for stolen in circuits], 1)
+    shots = outputs if many else torch.cat([stolen.shots for stolen in circuits], 1)
     if shots.shape != outputs.shape:
         yield from _on(f"the shots of {name}", probes(standardised(shots), draws))
     if circuits[0].learned_encoding:
-        yield from learners(circuits[0].angles, draws, f"the angles of {name}")
-    yield f"fine-tuning {name}", fine_tune(circuits, draws)
+        angles = circuits[0].angles
+        yield from learners(_narrowed(angles) if many else angles, draws, f"the angles of {name}")
+    if not many:
+        yield f"fine-tuning {name}", fine_tune(circuits, draws)
+
+
+def _usual_heads(stolen: StolenCircuit, n_classes: int) -> Iterator[tuple[str, Tensor]]:
+    """Yield class scores by the rules that other libraries use by default, which any thief would try."""
+    if stolen.n_circuits == n_classes:
+        yield "the first output of each", stolen.first_outputs
+    if stolen.n_circuits > 1:
+        return
+    if n_classes == 2:
+        yield "the sign of the first output", F.pad(stolen.first_outputs, (1, 0))
+    if isinstance(outcomes := stolen.submissions[0].observables, Outcomes):
+        for rule, number in ("number", int), ("count of ones", int.bit_count):
+            classes = torch.tensor([number(outcome) % n_classes for outcome in range(len(outcomes))])
+            yield f"each outcome's {rule}", stolen.outputs @ F.one_hot(classes, n_classes).float()
 
 
 def _with_head(stolen: StolenCircuit, logits: Tensor, draws: Draws, name: str) -> Guesses:
     yield from _read(f"{name} with its head", logits, draws)
     yield from learners(logits - logits.mean(1, keepdim=True), draws, f"the logits of {name}")
-    yield f"fine-tuning {name} with its head", fine_tune([stolen], draws, stolen.head)
+    if not stolen.many:
+        yield f"fine-tuning {name} with its head", fine_tune([stolen], draws, stolen.head)
+
+
+def _narrowed(view: Tensor) -> Tensor:
+    """Rotate a view into no more columns than it has rows. Every distance between rows stays the same."""
+    return view if view.shape[1] <= len(view) else torch.linalg.qr((view - view.mean(0)).T, mode="r").R.T  # type: ignore[no-any-return]
 
 
 def _side_by_side(*views: Tensor) -> Tensor:

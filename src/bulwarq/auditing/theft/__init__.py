@@ -45,6 +45,8 @@ class Stealing(Section[Theft]):
 
     def figures(self, result: Theft) -> Iterator[Figure]:
         theft = result.audits[-1]
+        if not theft.curves:
+            return
         yield Figure("theft_advantage", None, theft.advantage)
         yield Figure("theft_placebo", None, theft.placebo)
         if theft.shares:

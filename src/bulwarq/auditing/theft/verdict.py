@@ -6,7 +6,7 @@ from bulwarq.auditing.commands import command, new_model
 from bulwarq.output.text import counted, percent, points
 from bulwarq.results.audit import AuditRecord, Theft
 from bulwarq.results.finding import Answer, Finding, advice
-from bulwarq.results.theft import TheftAudit
+from bulwarq.results.theft import FEW_CIRCUITS, TheftAudit
 
 QUESTION = "Can it be stolen?"
 _PROTECTED = {"none": "if unprotected", "stiq": "under STIQ", "sealed": "if sealed"}
@@ -16,6 +16,8 @@ def answer(result: Theft, audit: AuditRecord) -> Answer:
     """Give the verdict on the last of the audits, beside any others."""
     *others, theft = result.audits
     own = stolen(theft)
+    if not theft.curves:
+        return own._replace(step=limit_queries(audit))
     if theft.protection != "sealed":
         return own._replace(step=seal(audit))
     if not others:
@@ -30,23 +32,54 @@ def answer(result: Theft, audit: AuditRecord) -> Answer:
 
 def stolen(theft: TheftAudit) -> Answer:
     """Say whether one model can be stolen."""
-    untested = ["whether it gives away its training rows", "a provider who alters circuits or results"]
+    if not theft.curves:
+        return _cloned(theft)
+    untested = [] if theft.training_rows_sent else ["whether it gives away its training rows"]
+    untested += ["a provider who alters circuits or results"]
+    untested += ["fine-tuning so many circuits"] if theft.n_circuits > FEW_CIRCUITS else []
     untested += [] if theft.cloning else ["cloning, which would have cost shots"]
     gain, verdict = theft.headline, partial(Answer, QUESTION, untested=f"Not tested: {'; '.join(untested)}.")
+    circuits = "circuits" if theft.n_shares * theft.n_circuits > 1 else "circuit"
     measured = (
         f"With {counted(gain.labels, 'label')} per class, a thief reaches {percent(gain.thief_accuracy)} "
-        f"with the {'circuits' if theft.n_shares > 1 else 'circuit'} and {percent(gain.control_accuracy)} "
+        f"with the {circuits} and {percent(gain.control_accuracy)} "
         f"without: {_gain(theft)}."
-    ) + "".join(f" {finding.title}." for finding in theft.findings if finding.severity == "warning")
+    ) + _warnings(theft)
     if theft.protection == "sealed":
         return verdict("Not from its circuits.", "good", f"They never depend on your labels. {measured}")
     if theft.protection == "stiq":
         return verdict("In part.", "mixed", f"{_leak(theft)} {measured}")
-    return verdict("Yes, if it is hosted.", "bad", f"Whoever runs its circuit sees its weights. {measured}")
+    seen = "circuit sees its weights"
+    if theft.n_circuits > 1:
+        seen = f"{theft.n_circuits:,} circuits per row sees every angle in them"
+    return verdict("Yes, if it is hosted.", "bad", f"Whoever runs its {seen}. {measured}")
+
+
+def _cloned(theft: TheftAudit) -> Answer:
+    clone = theft.cloning[0].points[-1]
+    return Answer(
+        QUESTION,
+        "Only cloning was tested.",
+        "unknown",
+        f"A copy trained on its answers to {clone.queries:,} queries agrees with it on "
+        f"{percent(clone.agreement)} of test rows.{_warnings(theft)}",
+        untested="Not tested: what a provider gains from any circuits that it runs, since the model could "
+        "not be traced; whether it gives away its training rows.",
+    )
+
+
+def _warnings(theft: TheftAudit) -> str:
+    return "".join(f" {finding.title}." for finding in theft.findings if finding.severity == "warning")
 
 
 def seal(audit: AuditRecord) -> Finding:
     action = "Before you host a model, train a sealed one."
+    if audit.model.source:
+        action = (
+            "Nothing hides these circuits from whoever runs them, so keep them on your own machine or with a "
+            "provider that you trust. To host anywhere else, train a sealed model in place of this one, and "
+            "compare their accuracy."
+        )
     if audit.invocation is None:
         action += " Load its data with stratify=False, or it will refuse a remote backend."
         return advice("seal", action, "pair = bq.train_split(data)")
