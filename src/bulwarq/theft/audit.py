@@ -19,7 +19,7 @@ from bulwarq.data.schema import check_alike
 from bulwarq.data.scored_rows import without_repeats
 from bulwarq.errors import InputError, UnsupportedError
 from bulwarq.models.declaration import class_logits, declaration_of
-from bulwarq.models.placement import local_view, source_view
+from bulwarq.models.placement import source_view
 from bulwarq.models.quantum import QuantumClassifier
 from bulwarq.models.seeds import seeded
 from bulwarq.output.progress import tracked
@@ -77,7 +77,7 @@ def audit_theft(
     shots and noise. On a remote backend that costs money, so it is left out unless `query_remote` is set.
     An import is served with the shots of its source. One that could not be traced is only cloned.
     """
-    local = _local_copy(model, data, query_remote=query_remote)
+    local = _local_copy(model, data)
     data, all_repeated = without_repeats(data)
     if len(data.y_train.unique()) < 2 or len(data.x_test) < 4:
         raise InputError(
@@ -128,8 +128,8 @@ def audit_theft(
     return result.model_copy(update={"findings": (*[TRAINING_ROWS_SCORED] * all_repeated, *findings(result))})
 
 
-def _local_copy(model: nn.Module, data: Dataset, *, query_remote: bool) -> nn.Module:
-    """Return the model on the exact simulator. One that could not be traced can only run as it is."""
+def _local_copy(model: nn.Module, data: Dataset) -> nn.Module:
+    """Return the model on the exact simulator. One that could not be traced runs as it is, and locally."""
     declared = declaration_of(model)
     if not declared.untraced and (declared.on is None or declared.schema is None):
         raise UnsupportedError(
@@ -141,11 +141,6 @@ def _local_copy(model: nn.Module, data: Dataset, *, query_remote: bool) -> nn.Mo
         check_alike(declared.schema, data.schema)
     declared.check_held_out(data)
     if declared.untraced or declared.on is None:
-        if not query_remote and (declared.providers or local_view(model) is None):
-            raise UnsupportedError(
-                "This model could not be traced, so it can only be cloned, and its queries may go to a "
-                "remote device. To pay for them, call audit_theft with query_remote=True."
-            )
         return model
     local: nn.Module = copy.deepcopy(declared.on(Simulator()))
     return local.cpu().float().eval().requires_grad_(False)
