@@ -11,6 +11,8 @@ from bulwarq.interop.pennylane.internals import is_traced_twice
 PATCHED = {
     "pennylane:QNode.__call__": "self args kwargs",
     "pennylane.capture:CaptureMeta.__call__": "args kwargs",
+    "pennylane:math.is_abstract": "tensor like",
+    "pennylane.templates.state_preparations:mottonen._get_alpha_y": "a n k",
     "pennylane:StatePrep._preprocess": "state wires pad_with normalize validate_norm",
     "qiskit_machine_learning.connectors:TorchConnector.forward": "self input_data",
 }

@@ -93,6 +93,9 @@ def _model(source: Source, tracer: Tracer, output: Tensor, sample: Tensor, schem
             "This model's output comes from no circuit of PennyLane or Qiskit, so there is nothing to import."
         )
     origin = Origin(source=source.name, shots=source.shots(), observables_chosen=source.observables_chosen)
+    if tracer.fixed_inputs:
+        fixed = tuple(sorted({*schema.fixed_features, *tracer.fixed_inputs}))
+        schema = schema.model_copy(update={"fixed_features": fixed})
     model = Imported(schema, ImportedConfig.model_construct(**dict(listing), origin=origin))
     model.to(sample.device, sample.dtype).eval()
     model.program.constants.copy_(constants)

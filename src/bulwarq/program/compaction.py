@@ -6,13 +6,14 @@ the arithmetic and not with the number of gates.
 """
 
 from collections.abc import Hashable, Iterable
+from dataclasses import replace
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from bulwarq.circuits import Circuit
-from bulwarq.circuits.outcomes import Observables
+from bulwarq.circuits.outcomes import Observables, Outcomes
 from bulwarq.program.listing import CONSTANTS, FIRST_STEP, INPUT, Instruction, Listing, Operand, Part, Run
 from bulwarq.program.operations import CIRCUIT, is_pointwise
 from bulwarq.program.tracer import PLACE_BITS, Call, Tracer
@@ -24,13 +25,15 @@ _NONE = torch.empty(0, dtype=torch.float64, device="cpu")
 def compact(tracer: Tracer, result: Tensor) -> tuple[Listing, Tensor]:
     """Return the listing that computes the tags `result`, and its constants in float64."""
     calls = dict(enumerate(tracer.calls, FIRST_STEP))
-    groups = _groups(_live(calls, result))
+    live = _live(calls, result)
+    _narrow_to_zero(tracer, live, result)
+    groups = _groups(live)
     moves = torch.zeros(FIRST_STEP + len(calls), dtype=torch.long)  # added to the tags of each old value
     for value, group in enumerate(groups, FIRST_STEP):
         offset = 0
         for old in group:
             moves[old] = ((value - old) << PLACE_BITS) + offset
-            offset += calls[old].size
+            offset += live[old].size
     recorded = torch.cat([_NONE, *tracer.constants])
     constants = [_NONE]
     n_constants = 0
@@ -51,7 +54,7 @@ def compact(tracer: Tracer, result: Tensor) -> tuple[Listing, Tensor]:
     runs: dict[tuple[Circuit, Observables], int] = {}
     circuits = list(tracer.runs)
     for group in groups:
-        members = [calls[old] for old in group]
+        members = [live[old] for old in group]
         first, options = members[0], members[0].options
         if first.operation == CIRCUIT:
             options = options | {"run": runs.setdefault(circuits[options["run"]], len(runs))}
@@ -91,6 +94,24 @@ def _live(calls: dict[int, Call], result: Tensor) -> dict[int, Call]:
         if value in wanted:
             wanted.update(*(_values(tags) for tags, _ in calls[value].operands.values()))
     return {value: call for value, call in calls.items() if value in wanted}
+
+
+def _narrow_to_zero(tracer: Tracer, calls: dict[int, Call], result: Tensor) -> None:
+    """Where only the first of a circuit's probabilities is read, as in a kernel, compute no other."""
+    runs = list(tracer.runs)
+    narrow = {}
+    for value, call in calls.items():
+        circuit, outcomes = runs[call.options["run"]] if call.operation == CIRCUIT else (None, None)
+        if circuit is not None and isinstance(outcomes, Outcomes) and call.size == len(outcomes):
+            narrow[value] = circuit, replace(outcomes, zero_only=True)
+    for tags in (
+        [result, *(tags for call in calls.values() for tags, _ in call.operands.values())] if narrow else ()
+    ):
+        for value in _values(tags[tags & _PLACE > 0]):
+            narrow.pop(value, None)
+    for value, run in narrow.items():
+        options = calls[value].options | {"run": tracer.runs.setdefault(run, len(tracer.runs))}
+        calls[value] = replace(calls[value], options=options, size=1)
 
 
 def _groups(calls: dict[int, Call]) -> list[list[int]]:

@@ -5,8 +5,8 @@ it, and its place there. Tags are kept by storage, so views and writes in place 
 own, and an operator that only moves elements is applied to the tags and leaves no step.
 """
 
+import inspect
 import sysconfig
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ from bulwarq.circuits import Circuit
 from bulwarq.circuits.outcomes import Observables
 from bulwarq.errors import UnsupportedError
 from bulwarq.program.listing import CONSTANTS, FIRST_STEP, INPUT, WEIGHTS
-from bulwarq.program.operations import CIRCUIT, LINEAR, is_pointwise, is_storable, short_name
+from bulwarq.program.operations import CIRCUIT, LINEAR, is_affine, is_pointwise, is_storable, short_name
 from bulwarq.torch_internals import OperatorMode, aten_operator, is_mutable, parameters_of
 
 PLACE_BITS = 32  # a tag is value << PLACE_BITS | place
@@ -43,6 +43,7 @@ _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _LAYOUT = {"dtype", "device", "layout", "memory_format", "pin_memory"}
 # These pass for views, but their elements are not those that the storage held.
 _REINTERPRETING = {"view.dtype", "_neg_view.default", "resize_.default", "resize_as_.default"}
+_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parents[1]))
 _BY_VALUE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -74,6 +75,8 @@ class Tracer(StandIn, OutcomeReader):
         self._storages: dict[int, tuple[Tensor, Tensor]] = {}  # the tensor keeps its address from reuse
         self._complex: set[int] = set()  # storages that lost their tags by way of complex numbers
         self._refusal: Exception | None = None
+        self._culprit: tuple[str, str] | None = None
+        self.fixed_inputs: set[int] = set()  # features that the source would refuse to see moved
         self._write(sample, _fresh(INPUT, sample))
         offset = 0
         for weight in weights.values():
@@ -122,8 +125,7 @@ class Tracer(StandIn, OutcomeReader):
 
     def tags(self, tensor: Tensor) -> Tensor:
         """Return the tag of each element. Those of a tensor that is not followed become constants."""
-        if self._is_complex(tensor):
-            self.refuse("computes with complex tensors", "Keep its classical part real")
+        self.check_real([tensor])
         if self.follows(tensor):
             return self._view(tensor).clone()
         tags = _fresh(CONSTANTS, tensor) + self._n_constants
@@ -137,18 +139,50 @@ class Tracer(StandIn, OutcomeReader):
         raise self._refusal
 
     def error(self, problem: str, advice: str) -> Exception:
-        """Word a refusal, naming the line of the user's code that was running."""
-        libraries = (*map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parents[1]))
-        frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(libraries)]
-        place = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
-        return UnsupportedError(f"Cannot import this model{place}. It {problem}. {advice}.")
+        """Word a refusal, naming the line of the user's code and the library's operation that it called."""
+        culprit, line = self._culprit or (_called_library(), "")
+        inside = f", in {culprit}" if culprit else ""
+        return UnsupportedError(
+            f"Cannot import this model{line or users_line()}. It {problem}{inside}. {advice}."
+        )
+
+    @contextmanager
+    def blaming(self, operation: str, line: str = "") -> Iterator[None]:
+        """Name `operation` in any refusal inside the block, unless an enclosing block names another."""
+        before, self._culprit = self._culprit, self._culprit or (operation, line)
+        try:
+            yield
+        finally:
+            self._culprit = before
 
     def refuse_reading(self, name: str) -> NoReturn:
+        problem = "reads out a value that comes from the input or the weights"
+        if self._culprit or _called_library():
+            self.refuse(problem, "That is the library's own code, so build the step from other operations")
+        branches = name in ("__bool__", "index", "index_put", "an index")
         self.refuse(
-            f"reads out a value that comes from the input or the weights (through {name})",
+            f"{problem} (through {name})",
             "The circuit's structure or angles may then depend on the data in a way that cannot be followed. "
-            "Use torch operations, such as torch.where in place of an if",
+            + ("Use torch.where or np.where to choose values" if branches else "Keep to array arithmetic"),
         )
+
+    def check_real(self, tensors: Any) -> None:
+        """Refuse a result of complex arithmetic."""
+        if self._is_complex(tensors):
+            self.refuse("computes with complex tensors", "Keep its classical part real")
+
+    def fix_inputs(self, tensor: Tensor) -> None:
+        """Note that the source takes only some values here, and so in any feature that this rescales."""
+        tags = self.tags(tensor).flatten().tolist()
+        while tags:
+            value, place = divmod(tags.pop(), 1 << PLACE_BITS)
+            if value == INPUT:
+                self.fixed_inputs.add(place)
+            elif value >= FIRST_STEP and is_pointwise((call := self.calls[value - FIRST_STEP]).operation):
+                read = {name: int(operand[place]) for name, (operand, _) in call.operands.items()}
+                varying = {name: tag for name, tag in read.items() if tag >> PLACE_BITS != CONSTANTS}
+                if len(varying) == 1 and is_affine(call.operation, {*varying}, call.options):
+                    tags += varying.values()
 
     def apply(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Run one ATen operator, and record it if it touches anything followed."""
@@ -275,6 +309,29 @@ class Tracer(StandIn, OutcomeReader):
     def _view(self, tensor: Tensor) -> Tensor:
         tags = self._storages[_address(tensor)][1]
         return tags.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def users_line() -> str:
+    """Return " at FILE, line N" for the user's innermost running code, or nothing if there is none."""
+    frames = _frames_since_users()
+    is_users = not frames[-1].f_code.co_filename.startswith(_LIBRARIES)
+    return f" at {frames[-1].f_code.co_filename}, line {frames[-1].f_lineno}" if is_users else ""
+
+
+def _called_library() -> str:
+    """Name the innermost function that is running in a library other than torch, NumPy or ours."""
+    for frame in _frames_since_users()[:-1]:
+        module = frame.f_globals.get("__name__", "")
+        if module.partition(".")[0] not in ("bulwarq", "torch", "numpy", "autograd", "autoray", "contextlib"):
+            return f"{module}.{frame.f_code.co_name}"
+    return ""
+
+
+def _frames_since_users() -> list[Any]:
+    frames: list[Any] = [inspect.currentframe()]
+    while frames[-1].f_back and frames[-1].f_code.co_filename.startswith(_LIBRARIES):
+        frames.append(frames[-1].f_back)
+    return frames[1:]
 
 
 def read_out(tensor: Tensor, through: str) -> Any:

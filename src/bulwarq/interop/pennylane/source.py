@@ -2,25 +2,19 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bulwarq.arguments.extras import needs_extra
-from bulwarq.errors import BulwarqError, LimitError, UnsupportedError
-from bulwarq.interop.numpy.arrays import holds_traced, tensor_of, unwrapped
+from bulwarq.errors import BulwarqError, UnsupportedError
+from bulwarq.interop.numpy.arrays import holds_traced
 from bulwarq.interop.numpy.tracing import for_caller, run_numpy
-from bulwarq.interop.pennylane.decomposition import decomposed
-from bulwarq.interop.pennylane.internals import (
-    patched_construction,
-    patched_qnode_call,
-    patched_state_preparation,
-)
-from bulwarq.interop.pennylane.tapes import pauli_sums, read_tape, wire_order
+from bulwarq.interop.pennylane.internals import patched_qnode_call
+from bulwarq.interop.pennylane.tracing import CircuitRecorder, TracingDevice
+from bulwarq.interop.pennylane.unitary import made_unitary
 from bulwarq.interop.sources import Source
 from bulwarq.interop.weights import input_first, mapped, named_tensors
 from bulwarq.program.tracer import Tracer
@@ -29,7 +23,6 @@ with needs_extra("pennylane"):
     import pennylane as qml
 
 _LOCAL_DEVICES = ("default.qubit", "default.mixed", "lightning.", "reference.qubit", "bulwarq.qubit")
-_MOST_PROBABILITY_WIRES = 10
 
 
 class QNodes:
@@ -37,8 +30,16 @@ class QNodes:
 
     shots: int | None = None
 
-    def traced(self, tracer: Tracer) -> AbstractContextManager[None]:
-        return _recorded(tracer)
+    @contextmanager
+    def traced(self, tracer: Tracer) -> Iterator[None]:
+        recorder = CircuitRecorder(tracer)
+
+        def call_recorded(call: Any, qnode: Any, *args: Any, **kwargs: Any) -> Any:
+            placed = _placed(qnode, TracingDevice(qnode.device.wires, recorder), "torch")
+            return for_caller(call(placed, *args, **kwargs))
+
+        with patched_qnode_call(call_recorded), recorder.patching():
+            yield
 
     def exact(self) -> AbstractContextManager[None]:
         return patched_qnode_call(self._call_exactly)
@@ -49,13 +50,11 @@ class QNodes:
     def _call_exactly(self, call: Any, qnode: Any, *args: Any, **kwargs: Any) -> Any:
         if shots := qnode.shots.total_shots:
             self.shots = min(shots, self.shots or shots)
-        device = qnode.device
-        if not _is_local(device) or _name(device) == "bulwarq.qubit":  # our engine is no check of itself
-            device = qml.device("default.qubit", wires=device.wires)
-        # No gradient is needed, but some operators survive only the path that leaves tensors as they are.
-        method = "backprop" if device.name == "default.qubit" else None
         interface = "torch" if holds_traced([args, kwargs], Tensor) else qnode.interface
-        return call(_refusing_collapse(_placed(qnode, device, method, interface)), *args, **kwargs)
+        if _is_local(qnode.device) and _name(qnode.device) != "bulwarq.qubit":  # no engine checks itself
+            with suppress(qml.exceptions.WireError):  # deferred measurements may need more wires
+                return call(_placed(qnode, qnode.device, interface), *args, **kwargs)
+        return call(_placed(qnode, qml.device("default.qubit"), interface), *args, **kwargs)
 
 
 def refusing_remote() -> AbstractContextManager[None]:
@@ -126,128 +125,11 @@ def _is_local(device: Any) -> bool:
     return _name(device).startswith(_LOCAL_DEVICES)
 
 
-def _placed(qnode: Any, device: Any, diff_method: str | None, interface: str = "torch") -> Any:
+def _placed(qnode: Any, device: Any, interface: str) -> Any:
     """Return a copy of the QNode, with its transforms, that runs on `device` without shots."""
     placed = copy.copy(qnode)
-    placed.device, placed.diff_method, placed.interface = device, diff_method, interface
-    placed.execute_kwargs = {"cache": False}
-    return qml.set_shots(placed, None)
-
-
-@qml.transform  # type: ignore[untyped-decorator]
-def _refusing_collapse(tape: Any) -> Any:
-    for operation in tape.operations:
-        if isinstance(operation, qml.ops.MidMeasure):
-            what = "a reset" if operation.reset else "a mid-circuit measurement"
-            raise UnsupportedError(
-                f"The circuit has {what} on wire {operation.wires[0]!r}, and only unitary circuits can be "
-                "imported. Apply qml.defer_measurements to the QNode first."
-            )
-        if isinstance(operation, qml.operation.Channel):
-            raise UnsupportedError(
-                f"The circuit has the noise channel {operation.name}, and only unitary circuits can be "
-                "imported. Import it without noise, then use model.on(Simulator(noise=...))."
-            )
-    return [tape], lambda results: results[0]
-
-
-@contextmanager
-def _recorded(tracer: Tracer) -> Iterator[None]:
-    def call_recorded(call: Any, qnode: Any, *args: Any, **kwargs: Any) -> Any:
-        placed = _placed(qnode, _TracingDevice(qnode.device.wires, tracer), "backprop")
-        return for_caller(call(placed, *args, **kwargs))
-
-    def construct(original: Any, kind: type, *args: Any, **kwargs: Any) -> Any:
-        return original(kind, *map(parameter, args), **{key: parameter(x) for key, x in kwargs.items()})
-
-    def parameter(thing: Any) -> Any:
-        # PennyLane would turn a list into a NumPy array. It gets tensors, whatever the user's code holds.
-        thing = unwrapped(thing)
-        return tensor_of(thing) if tracer.follows(thing) else thing
-
-    def prepare(
-        original: Any, state: Any, wires: Any, pad_with: Any, normalize: bool, validate_norm: bool
-    ) -> Any:
-        # PennyLane divides by the norm only if that is not 1, which is a branch on the data. Our
-        # backends always divide, and the amplitudes that they are given stay affine for proofs.
-        if not tracer.follows(state):
-            return original(state, wires, pad_with, normalize, validate_norm)
-        state = torch.as_tensor(state)
-        return F.pad(state, (0, 2 ** len(qml.wires.Wires(wires)) - state.shape[-1]), value=pad_with or 0)
-
-    with (
-        patched_qnode_call(call_recorded),
-        patched_construction(construct),
-        patched_state_preparation(prepare),
-    ):
-        yield
-
-
-class _TracingDevice(qml.devices.Device):  # type: ignore[misc]
-    """Hands each tape to the tracer, with every measurement written in Pauli strings."""
-
-    def __init__(self, wires: Any, tracer: Tracer) -> None:
-        super().__init__(wires=wires)
-        self._tracer = tracer
-
-    def supports_derivatives(self, execution_config: Any = None, circuit: Any = None) -> bool:
-        return True
-
-    def execute(self, circuits: Any, execution_config: Any = None) -> tuple[Any, ...]:
-        return tuple(map(self._run, circuits))
-
-    def _run(self, tape: Any) -> Any:
-        try:
-            # A fixed start state becomes gates, which leaves the angles' certificates in force.
-            varies = self._tracer.follows([operation.data for operation in tape.operations[:1]])
-            tape = decomposed(tape, self.wires, keep_state=varies)
-        except qml.exceptions.DeviceError as error:
-            raise UnsupportedError(f"The circuit cannot be imported. {error}") from error
-        wires = tuple(self.wires or wire_order(tape.wires))
-
-        circuit_call = read_tape(tape, wires, torch.float64)
-        sentences = [_sentences(measurement, wires) for measurement in tape.measurements]
-        values = iter(pauli_sums(circuit_call, [s for some in sentences for s in some], self._tracer))
-        results = [
-            _combined(measurement, [next(values) for _ in some])
-            for measurement, some in zip(tape.measurements, sentences, strict=True)
-        ]
-        return results[0] if len(results) == 1 else tuple(results)
-
-
-def _sentences(measurement: Any, all_wires: tuple[Any, ...]) -> list[Any]:
-    """List the sums of Pauli strings whose expectations give a measurement."""
-    observable, kinds = measurement.obs, qml.measurements
-    if isinstance(measurement, kinds.ProbabilityMP) and observable is None:
-        wires = measurement.wires or all_wires
-        if len(wires) > _MOST_PROBABILITY_WIRES:
-            raise LimitError(
-                f"The circuit returns probabilities on {len(wires)} wires, and an import takes up to "
-                f"{_MOST_PROBABILITY_WIRES}. Measure fewer wires, or run it on the device bulwarq.qubit."
-            )
-        words = [
-            {w: "Z" for w, bit in zip(wires, bits, strict=True) if bit}
-            for bits in np.ndindex(*[2] * len(wires))
-        ]
-        return [qml.pauli.PauliSentence({qml.pauli.PauliWord(word): 1}) for word in words]
-    if not isinstance(measurement, kinds.ExpectationMP | kinds.VarianceMP):
-        raise UnsupportedError(
-            f"The circuit returns {measurement}. An imported circuit returns expval, var, or probs on wires."
-        )
-    sentence = observable.pauli_rep
-    if sentence is None:
-        sentence = qml.pauli_decompose(qml.matrix(observable), wire_order=observable.wires, pauli=True)
-    return [sentence] if isinstance(measurement, kinds.ExpectationMP) else [sentence, sentence @ sentence]
-
-
-def _combined(measurement: Any, values: list[Tensor]) -> Tensor:
-    if isinstance(measurement, qml.measurements.ExpectationMP):
-        return values[0]
-    if isinstance(measurement, qml.measurements.VarianceMP):
-        return values[1] - values[0] * values[0]
-    # Probabilities are the Walsh-Hadamard transform of the Z strings, taken here one wire at a time.
-    spectrum = torch.stack(values, -1)
-    for _ in range(len(values).bit_length() - 1):
-        even, odd = spectrum[..., 0::2], spectrum[..., 1::2]
-        spectrum = torch.cat([even + odd, even - odd], -1)
-    return spectrum / len(values)
+    placed.device, placed.interface, placed.execute_kwargs = device, interface, {"cache": False}
+    # No gradient is needed, but some operators survive only the path that leaves tensors as they are.
+    backprop = isinstance(device, TracingDevice) or device.name == "default.qubit"
+    placed.diff_method = "backprop" if backprop else None
+    return made_unitary(qml.set_shots(placed, None), qnode.device.wires)
