@@ -16,6 +16,7 @@ from bulwarq.interop.sources import Source
 Example = ArrayLike | Dataset | None
 
 _PRECISIONS = torch.float32, torch.float64
+_LONGEST_SLICE = 16
 _FORMS = {2: "as a batch", 0: "as one sample", 1: "as a batch of one"}  # by the number of rows
 
 
@@ -60,7 +61,9 @@ def choose_reading(source: Source, example: Example) -> Reading:
         reading = Reading(rows, batched=n_copies > 0, several=n_copies > 1)
         try:
             size = len(flat_output(source.exact(reading.argument(rows[0].clone()))))
-            if n_copies == 2 and len(flat_output(source.exact(rows[[0, 0]]))) != 2 * size:
+            # Code for one sample that takes x[:k] would pass for batch code on any batch of up to k rows.
+            counts = (2, min(rows.shape[1], _LONGEST_SLICE) + 1) if n_copies == 2 else ()
+            if any(len(flat_output(source.exact(rows[[0] * n]))) != n * size for n in counts):
                 continue
         except BulwarqError:
             raise
