@@ -83,7 +83,7 @@ def to_qiskit(model: Exportable, x: ArrayLike | None = None) -> Any:
 
 def to_qasm(model: Exportable, x: ArrayLike | None = None) -> str:
     """Return `to_qiskit(model, x)` as OpenQASM 3. Qiskit writes the parameter `x[0]` as `_x_0_`."""
-    from bulwarq.convert.qasm import qasm_text
+    from bulwarq.convert.qasm.files import qasm_text
 
     measured = _parts(model)[1]
     whole = isinstance(measured, Outcomes) and not measured.zero_only

@@ -93,20 +93,25 @@ def from_qasm(
     example: ArrayLike | Dataset | None = None,
     *,
     inputs: Sequence[str] | None = None,
-    weights: Mapping[str, float] | None = None,
+    weights: Mapping[str, ArrayLike] | None = None,
     observables: Sequence[Any] | None = None,
     bounds: Bounds = None,
     class_names: Sequence[str] | None = None,
     threshold: float | None = None,
 ) -> Imported:
-    """Import an OpenQASM 2 or 3 file. The other arguments are those of `from_qiskit`."""
-    from bulwarq.convert.qasm import read_qasm
+    """Import an OpenQASM 2 or 3 file. The other arguments are those of `from_qiskit`.
 
+    An input array goes by its own name, or element by element, as in `w[0][1]`.
+    """
+    from bulwarq.convert.qasm.files import by_element, read_qasm
+
+    circuit = read_qasm(path)
+    features, values = by_element(circuit, inputs, weights)
     return from_qiskit(
-        read_qasm(path),
+        circuit,
         example,
-        inputs=inputs,
-        weights=weights,
+        inputs=features,
+        weights=values,
         observables=observables,
         bounds=bounds,
         class_names=class_names,
