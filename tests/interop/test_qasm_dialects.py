@@ -9,6 +9,7 @@ import pytest
 import torch
 from qiskit import QuantumCircuit, qasm2, qasm3, transpile
 from qiskit.circuit import Parameter
+from qiskit.circuit.library import GlobalPhaseGate
 from qiskit.circuit.random import random_circuit
 from qiskit.quantum_info import Operator, Statevector
 from scipy.linalg import block_diag, expm, logm
@@ -75,6 +76,17 @@ def test_a_transpiled_circuit_with_formulas_from_qiskit(file):
     assert "$0" in text
     model = bq.from_qasm(file(text), inputs=["a", "b"])
     assert_same_state(model, [[-0.3, 0.8]], Statevector(source.assign_parameters([-0.3, 0.8])))
+
+
+@pytest.mark.parametrize("write", [qasm2.dumps, qasm3.dumps])
+def test_delays_and_global_phases_among_gates_that_qiskit_defines(file, write):
+    source = QuantumCircuit(2)
+    source.ry(0.3, 0)
+    source.delay(10, 0)
+    source.append(GlobalPhaseGate(0.2))
+    source.ryy(0.5, 0, 1)
+    source.ecr(0, 1)
+    assert_same_state(bq.from_qasm(file(write(source))), np.zeros((1, 0)), Statevector(source))
 
 
 def test_a_circuit_from_pennylane(file):
@@ -180,6 +192,7 @@ def test_every_gate_under_two_controls(file, library, name):
             "reset q; barrier q; stretch s; delay[s] q; box[9ns] { ry(a) q; } bit[2] c = measure q;",
             [0.5, 0.5],
         ),
+        ("array[float, 2] w = {1, 2}; for int i in [0:3] ry(w[i / 2] + int(i / 2)) q[i / 2];", [2, 6]),
         ("ry(1) q[0]; reset q[1]; measure q[0]; end; x q;", [1, 0]),
     ],
 )
@@ -217,6 +230,7 @@ def test_input_arrays_go_by_name_or_by_element(file, tmp_path):
         ),
         (THREE + "input float a;\nif (a > 0) x q;", UnsupportedError, "line 5: a depends on an input"),
         (THREE + "input float a;\npow(0.5) @ crx(a) q[0], q[1];", UnsupportedError, "line 5: the power 0.5"),
+        (THREE + "for int i in [0:2]\nrx(i / 4) q;", UnsupportedError, "line 5.*divides two integers"),
         (THREE + "input int n;", UnsupportedError, "line 4: the input 'n'"),
         (BRAKET + "#pragma braket noise bit_flip(0.1) q[0]", UnsupportedError, "line 4.*bq.Noise"),
         ("bit[2] b; qubit[2] q; ctrl @ U(1, 2, 3) q[0], q[1];", UnsupportedError, "could mean either"),

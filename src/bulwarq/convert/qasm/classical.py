@@ -35,7 +35,8 @@ class Interpreter:
         self.globals: dict[str, Variable] = {}
         self.scope = ChainMap(self.globals)
         self.subroutines: dict[str, ast.SubroutineDefinition] = {}
-        self.line, self.n_steps = 1, 0
+        self.line, self.n_steps, self.n_loops = 1, 0, 0
+        self.has_rounded = False  # whether a division in a loop has dropped a remainder
 
     def run_program(self, program: ast.Program) -> None:
         """Run to the end. After an error, `line` is that of the statement at fault."""
@@ -150,10 +151,16 @@ class Interpreter:
             value = self._picked(value, self._indices(index))
         return value
 
+    def _rounded(self, node: Any) -> Any:
+        """Evaluate an index or a cast, where a whole number is plainly meant."""
+        before, value = self.has_rounded, self.visit(node)
+        self.has_rounded = before
+        return value
+
     def _indices(self, index: Any) -> list[Any]:
         if isinstance(index, ast.DiscreteSet):
-            return [[integer(value) for value in self.visit(index)]]
-        return [value if isinstance(value, slice) else integer(value) for value in map(self.visit, index)]
+            return [[integer(value) for value in self._rounded(index)]]
+        return [value if isinstance(value, slice) else integer(value) for value in map(self._rounded, index)]
 
     def _picked(self, value: Any, indices: list[Any]) -> Any:
         if not indices:
@@ -177,7 +184,8 @@ class Interpreter:
         return len(self._picked(self.visit(node.target), [0] * depth))
 
     def visit_Cast(self, node: ast.Cast) -> Any:
-        return self._typed(self.visit(node.argument), node.type)
+        evaluate = self._rounded if isinstance(node.type, ast.IntType | ast.UintType) else self.visit
+        return self._typed(evaluate(node.argument), node.type)
 
     def visit_UnaryExpression(self, node: ast.UnaryExpression) -> Any:
         return self._calculated(f"unary {node.op.name}", self.visit(node.expression))
@@ -192,6 +200,7 @@ class Interpreter:
     def _calculated(self, name: str, *operands: Any) -> Any:
         if name == "/" and all(isinstance(o, int) for o in operands):
             name = "//"
+            self.has_rounded |= self.n_loops > 0 and operands[0] % (operands[1] or 1) != 0
         result = calculate(name, *operands)
         self.spend(getattr(result, "n_terms", 0) // 10)
         return result
@@ -284,10 +293,9 @@ class Interpreter:
             raise TypeError("a loop runs over a range, a set or an array")
         if items[MAX_STEPS:]:
             self.spend(MAX_STEPS)
+        name = node.identifier.name
         for item in items:
-            if not self._pass(
-                node.block, {node.identifier.name: Variable(self._typed(item, node.type), node.type)}
-            ):
+            if not self._pass(node.block, {name: Variable(self._typed(item, node.type), node.type)}):
                 break
 
     def visit_WhileLoop(self, node: ast.WhileLoop) -> None:
@@ -297,12 +305,15 @@ class Interpreter:
     def _pass(self, block: Sequence[Any], variables: dict[str, Variable]) -> bool:
         """Run a loop's body once, and say whether to go on."""
         self.spend(2)
+        self.n_loops += 1
         try:
             self.run(block, self.scope.new_child(variables))
         except _Jump as jump:
             if jump.args[0] not in (ast.BreakStatement, ast.ContinueStatement):
                 raise
             return jump.args[0] is ast.ContinueStatement
+        finally:
+            self.n_loops -= 1
         return True
 
     def _jump(self, node: Any) -> None:

@@ -17,11 +17,13 @@ from bulwarq.output.files import PathLike
 with needs_extra("qiskit"):
     from qiskit import QuantumCircuit, qasm3
 
-    from bulwarq.convert.qasm.version2 import INCLUDE, LIBRARIES, read_version2
+    from bulwarq.convert.qasm.version2 import INCLUDE, LIBRARIES, read_version2, without
     from bulwarq.convert.qasm.version3 import read_version3
 
 _STRINGS_AND_COMMENTS = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?(?:\*/|(\Z))', re.DOTALL)
 _VERSION_2 = re.compile(r'OPENQASM\s+2|include\s*"(?:qelib1|hqslib1)\.inc"')
+# Qiskit writes its GlobalPhaseGate as a gate on no qubits, which neither grammar allows.
+_QISKITS_PHASE = r"\bgate global_phase\w*\(\w+\)\s*\{\s*\}|(?m:^)[ \t]*global_phase\w*\([^;]*\) ;"
 _NO_GATE = re.compile(
     r"\b(?:OPENQASM|include|input|qubit|bit|[qc]reg|measure|reset|barrier|delay|id|gphase)\b"
 )
@@ -35,6 +37,7 @@ def read_qasm(path: PathLike) -> QuantumCircuit:
         raise FileError(f"{path} holds no OpenQASM statement. Give a file with a circuit in it.")
     if code.count(";") - len(_NO_GATE.findall(code)) > MAX_GATES:  # before the slow parser starts
         raise LimitError(f"{path} has more than {MAX_GATES:,} gates, which is the most an import takes.")
+    code = without(_QISKITS_PHASE, code)
     version = 2 if _VERSION_2.search(code) and not re.search(r"OPENQASM\s+3", code) else 3
     try:
         if version == 3:

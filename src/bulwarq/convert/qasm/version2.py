@@ -58,12 +58,12 @@ def read_version2(code: str, included: str, folder: Path) -> QuantumCircuit:
     own, defined = set(_DEFINED.findall(code)), set(_DEFINED.findall(f"{code}\n{included}"))
     gates = {name: gate for name, gate in _QISKIT.items() if name not in own}
     gates |= {name: gate for name, gate in _TKET.items() if name not in defined}
-    if re.search(r"\bopaque\s+delay\s*\(", code):  # as Qiskit declares it
-        gates["delay"] = _QISKIT["u0"]
+    # Qiskit's parser misnumbers the later gates if it is given a gate that the file declares opaque.
+    gates = {name: gate for name, gate in gates.items() if not re.search(rf"opaque\s+{name}\b", included)}
+    if (shorter := without(r"\bopaque\s+delay\s*\(\w+\)\s*\w+\s*;", code)) != code:  # as Qiskit writes it
+        code, gates["delay"] = shorter, _QISKIT["u0"]
     if "gphase" not in defined:  # PennyLane gives it any number of qubits, and nothing here can control it
-        code = re.sub(
-            r"\bgphase\s*\([^;(){}]*\)[\w\s\[\],]*;", lambda found: "\n" * found[0].count("\n"), code
-        )
+        code = without(r"\bgphase\s*\([^;(){}]*\)[\w\s\[\],]*;", code)
     code, is_quantinuum = re.subn(r'"hqslib1(?:_dev)?\.inc"', '"qelib1.inc"', code)
     if is_quantinuum:  # the parser takes no name that starts with a capital
         code = re.sub(rf"\b(?:{'|'.join(_QUANTINUUM)})\b", r"hqslib1_\g<0>", code)
@@ -84,6 +84,11 @@ def read_version2(code: str, included: str, folder: Path) -> QuantumCircuit:
     return _without_opening_resets(circuit)
 
 
+def without(pattern: str, code: str) -> str:
+    """Remove the statements that match, and keep every other line in its place."""
+    return re.sub(pattern, lambda found: "\n" * found[0].count("\n"), code)
+
+
 def _check_registers(code: str) -> None:
     """Refuse huge registers before the parser makes an object for each of their bits."""
     for kind, noun, limit in (("q", "qubits", MAX_QUBITS), ("c", "bits", MAX_GATES)):
@@ -102,6 +107,8 @@ def _check_nesting(code: str) -> None:
 
 
 def _without_opening_resets(circuit: QuantumCircuit) -> QuantumCircuit:
+    if "reset" not in circuit.count_ops():
+        return circuit
     result, used = circuit.copy_empty_like(), set()
     for instruction in circuit.data:
         if not isinstance(instruction.operation, Reset | Barrier | Delay):

@@ -271,7 +271,13 @@ class _Reader(Interpreter):
             )
         if self.least_steps.get(name, 0) > 4 * MAX_GATES:
             raise LimitError(_TOO_MANY_GATES)
+        self.has_rounded = False
         angles = [self.visit(argument) for argument in arguments]
+        if self.has_rounded:
+            raise UnsupportedError(
+                "an angle in a loop divides two integers. The specification drops the remainder, and Qiskit "
+                "means to keep it. Write i / 4.0 to keep it, or int(i / 4) to drop it"
+            )
         modifiers = [(m.modifier.name, self.visit(m.argument) if m.argument else 1) for m in node.modifiers]
         bits = [int(kind == "ctrl") for kind, n in modifiers if "ctrl" in kind for _ in range(_n_controls(n))]
         n_angles, n_targets = (
