@@ -76,7 +76,7 @@ def from_qiskit(
     class_names: Sequence[str] | None = None,
     threshold: float | None = None,
 ) -> Imported:
-    """Import a `QuantumCircuit`, an `EstimatorQNN`, a `TorchConnector` or a torch module that holds one.
+    """Import a `QuantumCircuit`, a network, a fitted classifier, or a module with a `TorchConnector`.
 
     `inputs` lists the parameters that are features, in order, and `weights` gives every other one a
     value. Both take parameters or their names. An observable is one of Qiskit's operators, or a plain
