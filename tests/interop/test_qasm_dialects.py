@@ -83,7 +83,8 @@ def test_delays_and_global_phases_among_gates_that_qiskit_defines(file, write):
     source = QuantumCircuit(2)
     source.ry(0.3, 0)
     source.delay(10, 0)
-    source.append(GlobalPhaseGate(0.2))
+    if write is qasm3.dumps:  # version 2 has no way to say it
+        source.append(GlobalPhaseGate(0.2))
     source.ryy(0.5, 0, 1)
     source.ecr(0, 1)
     assert_same_state(bq.from_qasm(file(write(source))), np.zeros((1, 0)), Statevector(source))
