@@ -1,5 +1,7 @@
 """Imported models that read outcome probabilities, in the rest of the toolkit."""
 
+from functools import partial
+
 import pytest
 import torch
 from pydantic import ValidationError
@@ -14,6 +16,7 @@ from bulwarq.models.outputs import LOGITS
 from bulwarq.program import runner
 from bulwarq.program.listing import Listing
 from tests.backends.test_outcomes import OnlyPauliStrings
+from tests.random_circuits import random_angles, random_circuit
 
 X = torch.rand(6, 2, generator=torch.Generator().manual_seed(0))
 SUPPORT = torch.tensor([[0.1, 0.9], [0.8, 0.2], [0.5, 0.6]])
@@ -110,6 +113,43 @@ def test_the_theft_audit_reads_its_outcomes(function):
     data = bq.load_data((x, model(x).argmax(1)))
     audit = bq.audit_theft(model, data, labels=[1], draws=4, queries=[10])
     assert audit.accuracy == 1
+
+
+def pairs(x, backend, *, seed, amplitudes, alike):
+    """Every gate on either side of the cut. Unless `alike`, the runs differ before it too."""
+    start, end = random_circuit(2, seed, repeats=1), random_circuit(2, seed + 1, repeats=1)
+    first = (x @ random_angles(start, 2, seed).to(x)).repeat_interleave(3, 0)
+    if not alike:
+        first = first + torch.arange(3).repeat(len(x))[:, None]
+    angles = torch.cat([first, random_angles(end, 3, seed).to(x).repeat(len(x), 1)], 1)
+    state = torch.cat([x, 1 - x], 1).repeat_interleave(3, 0) if amplitudes else None
+    return zero_probability(backend, start.then(end), angles, state=state).reshape(-1, 3)
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("amplitudes", [False, True])
+@pytest.mark.parametrize("alike", [False, True])
+def test_runs_that_start_alike_take_one_state_per_row(seed, amplitudes, alike, monkeypatch):
+    function = partial(pairs, seed=seed, amplitudes=amplitudes, alike=alike)
+    model, x, sizes, states = imported(function), X.clone().requires_grad_(), [], bq.Simulator.states
+
+    def counted(self, circuit, angles, **options):
+        sizes.append(len(angles))
+        return states(self, circuit, angles, **options)
+
+    monkeypatch.setattr(bq.Simulator, "states", counted)
+    found, expected = model(x), function(x, OnlyPauliStrings())
+    assert sizes == ([6] if alike else [])
+    assert_close(found, expected)
+    gradients = [torch.autograd.grad(values[:, 1].sum(), x) for values in (found, expected)]
+    assert_close(*gradients, atol=1e-4, rtol=1e-4)
+    assert model(X[:0]).shape == (0, 3)
+
+
+def test_a_kernel_with_shots_draws_for_each_pair():
+    model = imported(partial(pairs, seed=0, amplitudes=False, alike=True))
+    counts = 10 * model.on(bq.Simulator(shots=10, seed=0))(X)
+    assert_close(counts, counts.round())
 
 
 def test_many_rows_go_in_chunks(monkeypatch):

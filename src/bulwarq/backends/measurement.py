@@ -81,7 +81,7 @@ class _Counts(Group):
         if self.observables.zero_only:
             return (~bits.any(2)).mean(1, keepdims=True)  # type: ignore[no-any-return]
         seen = bits.astype(np.uint8) @ (1 << np.arange(len(self.qubits))[::-1])
-        return np.stack([np.bincount(row, minlength=len(self.observables)) for row in seen]) / bits.shape[1]
+        return np.stack([np.bincount(row, minlength=len(self.observables)) for row in seen]) / bits.shape[1]  # type: ignore[no-any-return]
 
 
 def frequencies(probabilities: Values, shots: int, rng: "np.random.Generator") -> Values:
