@@ -158,9 +158,33 @@ def test_only_training_rows_count_as_sent():
         return training_rows_sent(StolenCircuit.of(model.requires_grad_(False), rows), 150)
 
     assert count(kernel_model(torch.cat([X[:3], X[3:9] + 0.002, X[200:202]]), torch.ones(1, 11))) == 3
+    assert count(kernel_model(X[:3], torch.ones(1, 3)), X[:150].repeat(2, 1)) == 3  # test rows repeat them
     turn = Circuit(1, [op("RY", 0, Slot(0))])
     pixels = imported(lambda x, on: on.expectations(turn, x.reshape(-1, 1), ["Z"]).reshape(-1, 2, 2).sum(2))
     assert count(pixels, torch.cat([torch.zeros(1, 4), X[1:]])) == 0  # though a blank row gives exactly 1
+
+
+@pytest.mark.parametrize("measure", ["probabilities", "projector", "swap test"])
+def test_support_vectors_are_found_however_the_kernel_is_measured(measure):
+    @qml.qnode(qml.device("default.qubit"))
+    def overlap(a, b):
+        qml.AngleEmbedding(a, [0, 1])
+        if measure == "swap test":
+            qml.AngleEmbedding(b, [2, 3])
+            qml.H(4)
+            qml.CSWAP([4, 0, 2])
+            qml.CSWAP([4, 1, 3])
+            return qml.expval(qml.X(4))
+        qml.adjoint(qml.AngleEmbedding)(b, [0, 1])
+        if measure == "projector":
+            return qml.expval(qml.Hermitian(np.diag([1.0, 0, 0, 0]), [0, 1]))
+        return qml.probs([0, 1])
+
+    def decision(x):  # written by hand, so that each support vector has a circuit of its own
+        return sum(overlap(x[:2], support[:2].numpy()).flatten()[0] for support in X[:3])
+
+    model = bq.from_pennylane(decision, X[:2], threshold=1.0).requires_grad_(False)
+    assert training_rows_sent(StolenCircuit.of(model, X), 150) == 3
 
 
 def test_classes_of_unequal_size_are_found_in_the_order():

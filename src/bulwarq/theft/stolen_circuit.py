@@ -65,9 +65,8 @@ class StolenCircuit:
         return _by_row(sent.results for sent in self.submissions)
 
     @property
-    def first_outputs(self) -> Tensor:
-        """The first value from each circuit, [rows, circuits]. A kernel's is its fidelity."""
-        return _by_row(sent.results[:, :, 0] for sent in self.submissions)
+    def fidelities(self) -> Tensor:
+        return _by_row(sent.fidelities for sent in self.submissions)
 
     @cached_property
     def shots(self) -> Tensor:

@@ -37,6 +37,14 @@ class Submission:
     def results(self) -> Tensor:
         return self.simulate()
 
+    @property
+    def fidelities(self) -> Tensor:
+        """One value for each circuit, [rows, repeats], which for a kernel is its fidelity.
+
+        That is the chance of reading zeros, or the mean of the Pauli strings that make up its projector.
+        """
+        return self.results[:, :, 0] if isinstance(self.observables, Outcomes) else self.results.mean(2)
+
     def shots(self) -> Tensor:
         """All that the bit strings reveal: every Z string up to 6 qubits, and those of one or two beyond."""
         n_qubits = self.circuit.n_qubits

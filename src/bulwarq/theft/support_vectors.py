@@ -15,16 +15,17 @@ _ROUNDING = 1e-8  # of a fidelity, which is quadratic in the error of the angles
 def training_rows_sent(stolen: StolenCircuit, n_pool: int) -> int:
     """Count the pool rows that some circuit carries, whatever input it is run on.
 
-    Such a circuit has fixed numbers of its own, and its fidelity is 1 for that row and for no test
-    row. This holds in any encoding, and however the kernel was written.
+    Such a circuit has fixed numbers of its own, and its fidelity is 1 for that row and for no
+    different test row. This holds in any encoding, and however the kernel was written.
     """
     found = []
     for sent in stolen.submissions:
-        numbers, fidelities = sent.numbers(), sent.results[:, :, 0]
+        numbers, fidelities = sent.numbers(), sent.fidelities
         fixed = numbers[0][:, (numbers == numbers[0]).all(0).all(0)]
         nearest = torch.stack([fidelities[:n_pool].argmax(0), n_pool + fidelities[n_pool:].argmax(0)])
         pairs = sent.picked((nearest, torch.arange(len(fixed))))
-        trained, held_out = replace(pairs, angles=pairs.angles.double()).simulate()[:, :, 0] > 1 - _ROUNDING
+        trained, held_out = replace(pairs, angles=pairs.angles.double()).fidelities > 1 - _ROUNDING
+        held_out &= (pairs.numbers().diff(dim=0)[0].abs() > _ROUNDING**0.5).any(1)  # unless it is a copy
         rows = nearest[0].where(trained & ~held_out, -1).tolist()
         found += [((sent.circuit, *own), row) for own, row in zip(fixed.tolist(), rows, strict=True)]
     # A blank patch of an image may give exactly 1 too, but then every circuit has the same fixed numbers.

@@ -74,7 +74,7 @@ def _without_head(circuits: Sequence[StolenCircuit], inputs: Tensor, draws: Draw
             yield from _read(f"{name} read by {subject}", scores, draws)
     if circuits[0].n_circuits > draws.n_classes:
         scores, subject = (
-            scores_from_order(circuits[0].first_outputs, draws.n_classes),
+            scores_from_order(circuits[0].fidelities, draws.n_classes),
             f"the order of {name}",
         )
         yield from _read(f"a refit to {subject}", scores, draws)
@@ -96,11 +96,11 @@ def _without_head(circuits: Sequence[StolenCircuit], inputs: Tensor, draws: Draw
 def _usual_heads(stolen: StolenCircuit, n_classes: int) -> Iterator[tuple[str, Tensor]]:
     """Yield class scores by the rules that other libraries use by default, which any thief would try."""
     if stolen.n_circuits == n_classes:
-        yield "the first output of each", stolen.first_outputs
+        yield "one value from each", stolen.fidelities
     if stolen.n_circuits > 1:
         return
     if n_classes == 2:
-        yield "the sign of the first output", F.pad(stolen.first_outputs, (1, 0))
+        yield "the sign of the first output", F.pad(stolen.outputs[:, :1], (1, 0))
     if isinstance(outcomes := stolen.submissions[0].observables, Outcomes):
         for rule, number in ("number", int), ("count of ones", int.bit_count):
             classes = torch.tensor([number(outcome) % n_classes for outcome in range(len(outcomes))])
