@@ -11,7 +11,7 @@ from bulwarq.arguments.settings import validated
 from bulwarq.arguments.tensors import ArrayLike
 from bulwarq.data import Dataset, Schema
 from bulwarq.data.dataset import as_limits
-from bulwarq.data.names import as_names, numbered
+from bulwarq.data.names import as_names, listed, numbered
 from bulwarq.errors import BulwarqError, InputError, UnsupportedError, option
 from bulwarq.interop.classes import class_order, label_names
 from bulwarq.interop.comparison import check_outputs, check_verdicts
@@ -40,6 +40,7 @@ def import_source(
     """Return the source as a model of ours, or refuse it."""
     names = as_names(class_names, "class_names")
     known = example.schema if isinstance(example, Dataset) else None
+    _check_columns(source.feature_names, known)
     if source.rule and not known:
         names = names or label_names(source.rule.classes)
     order = class_order(source.rule.classes, known) if source.rule and known else None
@@ -71,6 +72,16 @@ def import_source(
             scores = model(example.x_train[some])[:, 0]
             check_assumed_threshold(scores, example.y_train[some], f"with {option('threshold', 0.5)}")
         return model
+
+
+def _check_columns(own: tuple[str, ...], schema: Schema | None) -> None:
+    """Columns go in by place, so a name that both sides know must have the same place in each."""
+    given = (schema.feature_names or ()) if schema else ()
+    if any(name in own and own.index(name) != place for place, name in enumerate(given)):
+        raise InputError(
+            f"The model was fitted to the columns {listed(own)}, and the data has {listed(given)}. "
+            "Give data with the model's columns, in the same order."
+        )
 
 
 def _trace(source: Source, tracer: Tracer, x: Tensor) -> Tensor:
