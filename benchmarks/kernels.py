@@ -26,6 +26,8 @@ def prediction(svm, x_train):
     """Time a fitted QSVC and its import on new rows."""
     model, supports = bq.import_model(svm, x_train), x_train[svm.support_]
     print(f"QSVC, ZZ feature map on 4 qubits, {len(supports)} support vectors: predict")
+    stock = median_seconds(lambda: svm.predict(x_train[: BATCHES[0]])) / BATCHES[0] * 1e6
+    print(f"  batch {BATCHES[0]:<6}Qiskit {stock:>9,.1f} us per row as it comes, which is more work")
     for size in BATCHES:
         kernel = FidelityStatevectorKernel(feature_map=zz_feature_map(4), auto_clear_cache=False)
         random = np.random.default_rng(0)

@@ -1,6 +1,7 @@
 from itertools import combinations
 
 import numpy as np
+import pandas as pd
 import pennylane as qml
 import pytest
 import torch
@@ -49,7 +50,9 @@ def verdicts(model, rows):
 
 
 def assert_same_decisions(model, source, rows=UNSEEN[:6]):
-    np.testing.assert_allclose(model(rows).detach()[:, 0], source.decision_function(rows), atol=1e-8)
+    np.testing.assert_allclose(
+        model(np.array(rows)).detach()[:, 0], source.decision_function(rows), atol=1e-8
+    )
 
 
 @qml.qnode(qml.device("default.qubit", wires=2))
@@ -269,6 +272,18 @@ def test_a_precomputed_kernel_and_an_unfitted_model_are_refused():
     for unfitted in (SVC(), GridSearchCV(SVC(), {}), PegasosQSVC(statevector_kernel())):
         with pytest.raises(InputError, match="not fitted"):
             imported(unfitted)
+
+
+def test_data_must_have_the_columns_in_the_order_of_fitting():
+    def data(*names):
+        return bq.Dataset.from_arrays(X, Y, X, Y, feature_names=names)
+
+    table = pd.DataFrame(X, columns=["mass", "age"])
+    pipeline = make_pipeline(StandardScaler(), QSVC(quantum_kernel=statevector_kernel())).fit(table, Y)
+    assert_same_decisions(bq.import_model(pipeline, data("mass", "age")), pipeline, table)
+    for source in (pipeline, QSVC(quantum_kernel=statevector_kernel()).fit(table, Y)):
+        with pytest.raises(InputError, match="same order"):
+            bq.import_model(source, data("age", "mass"))
 
 
 def test_squlearns_qsvc_imports_with_its_kernels_parameters():

@@ -51,6 +51,7 @@ def pipeline_source(estimator: Any, source_of: Callable[[Any], Source]) -> Sourc
         exact=exact,
         dtype=torch.float64,
         n_inputs=getattr(steps[0], "n_features_in_", None),
+        feature_names=tuple(getattr(steps[0], "feature_names_in_", ())),
         rule=rule and replace(rule, predict=lambda rows: rule.predict(in_sklearn(rows))),
     )
 

@@ -122,6 +122,7 @@ def _source(svm: Any, local: Any, classes: Any, kernel: Kernel, fitted: Rows, *p
     return replace(
         Source(type(svm).__name__, *parts),
         dtype=torch.float64,
+        feature_names=tuple(getattr(getattr(svm, "_BaseLibSVM__Xfit", None), "columns", ())),
         n_inputs=fitted.shape[1],
         outputs=_SCORE if len(labels) == 2 else LOGITS,
         rule=DecisionRule(labels, predict),

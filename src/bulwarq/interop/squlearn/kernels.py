@@ -12,6 +12,7 @@ from squlearn.kernel.lowlevel_kernel.kernel_matrix_base import KernelMatrixBase
 
 from bulwarq.errors import UnsupportedError
 from bulwarq.interop.qiskit.kernels import fidelity_kernel
+from bulwarq.interop.qiskit.network import as_value_error
 from bulwarq.interop.qiskit.primitives import check_noiseless
 from bulwarq.interop.sklearn.kernels import Kernel, Rows
 
@@ -31,4 +32,4 @@ def squlearn_kernel(function: Callable[..., Any], supports: Rows) -> Kernel | No
     local = FidelityKernel(encoding, Executor("qiskit"), initial_parameters=kernel.parameters)
     feature_map = encoding.get_circuit(ParameterVector("x", supports.shape[1]), kernel.parameters)
     described = fidelity_kernel(feature_map, supports, kernel._executor.shots)
-    return replace(described, exact=lambda rows: local.evaluate(rows, supports))
+    return replace(described, exact=as_value_error()(lambda rows: local.evaluate(rows, supports)))
