@@ -46,12 +46,12 @@ def statevector_kernel(feature_map=None, **options):
 
 
 def verdicts(model, rows):
-    return model.outputs.scores(model(rows)).argmax(1).numpy()
+    return model(rows).argmax(1).numpy()
 
 
 def assert_same_decisions(model, source, rows=UNSEEN[:6]):
     np.testing.assert_allclose(
-        model(np.array(rows)).detach()[:, 0], source.decision_function(rows), atol=1e-8
+        model(np.array(rows)).detach()[:, 1], source.decision_function(rows), atol=1e-8
     )
 
 
@@ -169,7 +169,7 @@ def test_the_exact_simulator_runs_one_circuit_per_row_and_agrees_with_whole_circ
             patch.delattr(bq.Simulator, "expectations")
             torch.testing.assert_close(derivatives(model), wanted)
         model.program.constants.mul_(0.9)  # as load_state_dict may do
-    assert model.float()(X[:0]).shape == (0, 1)
+    assert model.float()(X[:0]).shape == (0, 2)
 
 
 def trained_kernel():

@@ -1,4 +1,7 @@
-"""Support vector machines with a quantum kernel. Their weights are the dual coefficients and intercepts."""
+"""Support vector machines with a quantum kernel. Their weights are the dual coefficients and intercepts.
+
+With two classes the scores are 0 and the decision function, and with more they are the margins of the vote.
+"""
 
 import copy
 import sys
@@ -19,10 +22,8 @@ from bulwarq.interop.sklearn.kernels import Kernel, Rows, callable_kernel
 from bulwarq.interop.sklearn.votes import vote_margins
 from bulwarq.interop.sources import DecisionRule, Source
 from bulwarq.interop.weights import named_tensors
-from bulwarq.models.outputs import LOGITS, Outputs
+from bulwarq.models.outputs import LOGITS, SIGNED_SCORE
 from bulwarq.program.tracer import Tracer
-
-_SCORE = Outputs("score")
 
 
 def svm_source(estimator: Any) -> Source:
@@ -61,7 +62,9 @@ def _libsvm_source(svm: Any, function: Any) -> Source:
     pairwise.decision_function_shape = "ovo"
 
     def scores(decisions: Tensor) -> Tensor:
-        return decisions if n_classes == 2 else vote_margins(decisions, n_classes, break_ties=svm.break_ties)
+        if n_classes == 2:
+            return SIGNED_SCORE.scores(decisions)
+        return vote_margins(decisions, n_classes, break_ties=svm.break_ties)
 
     def traced(x: Tensor, tracer: Tracer) -> Tensor:
         coefficients = _by_pair(weights["dual_coef_"], svm.n_support_)
@@ -101,10 +104,10 @@ def _pegasos_source(svm: Any, function: Any) -> Source:
 
     def traced(x: Tensor, tracer: Tracer) -> Tensor:
         values = kernel.traced(x.flatten(), tracer) + svm._kernel_offset
-        return F.linear(values[None], (signs * weights["alphas"])[None])
+        return SIGNED_SCORE.scores(F.linear(values[None], (signs * weights["alphas"])[None]))
 
     def exact(x: Tensor) -> Tensor:
-        return x.new_tensor(local.decision_function(_rows(x, fitted.shape[1])))
+        return SIGNED_SCORE.scores(x.new_tensor(local.decision_function(_rows(x, fitted.shape[1]))))
 
     def write_back(new: Mapping[str, Tensor]) -> None:
         svm._alphas = dict(zip(support, new["alphas"].tolist(), strict=True))
@@ -124,7 +127,7 @@ def _source(svm: Any, local: Any, classes: Any, kernel: Kernel, fitted: Rows, *p
         dtype=torch.float64,
         feature_names=tuple(getattr(getattr(svm, "_BaseLibSVM__Xfit", None), "columns", ())),
         n_inputs=fitted.shape[1],
-        outputs=_SCORE if len(labels) == 2 else LOGITS,
+        outputs=LOGITS,
         rule=DecisionRule(labels, predict),
         shots=lambda: kernel.shots,
     )
