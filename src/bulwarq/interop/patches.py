@@ -27,3 +27,15 @@ def patched(cls: object, name: str, replacement: Callable[..., Any]) -> Iterator
             yield
         finally:
             setattr(cls, name, held)
+
+
+@contextmanager
+def swapped(namespace: dict[str, Any], new: dict[str, Any]) -> Iterator[None]:
+    """Give some names in a module's globals other values inside the block. Every thread sees them."""
+    with _LOCK:
+        old = {name: namespace[name] for name in new}
+        namespace.update(new)
+        try:
+            yield
+        finally:
+            namespace.update(old)
