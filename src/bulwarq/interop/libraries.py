@@ -38,9 +38,12 @@ def source_of(thing: Any, weights: Any = None, rows: Tensor | None = None) -> So
         )
     if "pennylane" not in sys.modules:
         raise UnsupportedError("This function runs no circuit of PennyLane, so there is nothing to import.")
+    from bulwarq.interop.jax.source import jax_source
     from bulwarq.interop.pennylane.source import function_source
 
-    return function_source(thing, {} if weights is None else weights, rows)
+    weights = {} if weights is None else weights
+    in_jax = jax_source(thing, weights, rows) if sys.modules.get("jax") else None
+    return in_jax or function_source(thing, weights, rows)
 
 
 def is_estimator(thing: object) -> bool:
