@@ -60,6 +60,8 @@ def store(weights: MutableMapping[str, Any], new: Mapping[str, Tensor]) -> None:
     """Put new values into a nest: in place where an array allows it, and otherwise by replacing it."""
 
     def put(name: str, old: Any) -> Any:
+        if name not in new:  # a count or a setting among an estimator's weights
+            return old
         if isinstance(old, Tensor):
             with torch.no_grad():
                 return old.copy_(new[name])
