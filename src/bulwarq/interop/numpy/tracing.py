@@ -57,6 +57,7 @@ def _patched_constructors() -> Iterator[None]:
                 stack.enter_context(patched(module, name, _buffer))
             for name in ("sum", "mean", "prod", "max", "min", "dot", "reshape"):
                 stack.enter_context(patched(module, name, _taking_lists))
+        stack.enter_context(patched(type(np.c_).__base__, "__getitem__", _joined))
         if "pennylane" in sys.modules:
             stack.enter_context(patched(sys.modules["pennylane.numpy"].tensor, "__array_ufunc__", _deferring))
         yield
@@ -69,6 +70,14 @@ def _array(copies: bool, original: Any, *args: Any, **options: Any) -> Any:
     dtype = args[1] if args[1:] else options.get("dtype")
     array = array.astype(array.dtype if dtype is None else dtype, copy=copies)
     return array[(None,) * (options.get("ndmin", 0) - array.ndim)]
+
+
+def _joined(original: Any, joiner: Any, parts: Any) -> Any:
+    """Serve `np.c_` and `np.r_`, which would make plain arrays of their parts."""
+    if not holds_traced(parts):
+        return original(joiner, parts)
+    parts = [TracedArray(tensor_of(part)) for part in (parts if isinstance(parts, tuple) else [parts])]
+    return np.column_stack(parts) if joiner is np.c_ else np.concatenate([*map(np.atleast_1d, parts)])
 
 
 def _taking_lists(original: Any, *args: Any, **options: Any) -> Any:
