@@ -125,6 +125,16 @@ def test_a_classifier_that_cannot_predict_is_refused():
         bq.from_qiskit(SamplerQNN(**parts(), interpret=abs, output_shape=2), weights=WEIGHTS)
 
 
+def test_a_classifier_that_pools_the_counts_of_a_batch_is_refused():
+    arguments = parts()
+    arguments["circuit"].add_register(ClassicalRegister(1, "c"))
+    arguments["circuit"].measure(1, 0)
+    source = classifier(SamplerQNN(**arguments, interpret=parity, output_shape=2), TWO)
+    assert np.ptp(source.predict_proba(X), axis=0).max() == 0  # once the library mends this, import it
+    with pytest.raises(UnsupportedError, match="register named 'meas'"):
+        bq.from_qiskit(source)
+
+
 def test_an_import_leaves_a_seeded_sampler_as_it_was():
     one, other = (vqc(TWO, sampler=StatevectorSampler(seed=np.random.default_rng(0))) for _ in range(2))
     assert bq.from_qiskit(one, X).config.origin.shots == 1024

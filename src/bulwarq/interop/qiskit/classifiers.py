@@ -30,6 +30,11 @@ def classifier_source(estimator: Any) -> Source:
             f"This {name} has {n_outputs} outputs for {len(classes)} labels, so its predict has no label for "
             "some answers. Give its network one output per class."
         )
+    if qnn.pools_rows:
+        raise UnsupportedError(
+            f"This {name}'s circuit has no classical register named 'meas', so its SamplerQNN pools the "
+            "counts of a batch, and predict gives every row one class. Rename the register, and fit again."
+        )
 
     def predict(rows: NDArray[Any]) -> NDArray[Any]:
         local = copy.copy(estimator)

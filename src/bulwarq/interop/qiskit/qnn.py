@@ -47,6 +47,7 @@ class Qnn:
     network: Network
     shots: int | None
     outputs: Outputs | None = None
+    pools_rows = False  # a SamplerQNN adds up the counts of a whole batch, unless a register is named meas
 
     def __init__(self, qnn: Any, role: str) -> None:
         self._role, self._primitive = role, getattr(qnn, role)
@@ -62,10 +63,9 @@ class Qnn:
         return self.network.run(x, weights, backend)
 
     def run_exactly(self, x: Tensor, weights: Weights) -> Tensor:
-        """Call the network's own `forward`, on a local primitive without shots."""
+        """Call the network's own `forward` row by row, on a local primitive without shots."""
         rows, values = self.network.rows_for_qiskit(x), [float(weight) for weight in weights]
         with as_value_error():
-            # Row by row, since a SamplerQNN pools the counts of a batch unless its register is named meas.
             results = [self._exact.forward(row[None], values).ravel() for row in rows]
         return x.new_tensor(np.array(results))
 
@@ -113,8 +113,9 @@ class _SamplerQnn(Qnn):
             circuit = _narrowed(circuit, sorted(_busy_qubits(circuit)))
         self.network = _network(circuit, [])
         read = {i.clbits[0]: circuit.find_bit(i.qubits[0]).index for i in circuit.data if i.name == "measure"}
-        registers = [register for register in circuit.cregs if register.name == "meas"] or circuit.cregs
-        bits = [bit for register in registers for bit in register]
+        named = [register for register in circuit.cregs if register.name == "meas"]
+        self.pools_rows = not named
+        bits = [bit for register in named or circuit.cregs for bit in register]
         if is_exact(qnn.sampler):  # which closes the gaps that other samplers fill with 0
             written = {bit for instruction in qnn._circuit.data for bit in instruction.clbits}
             bits = [bit for bit in bits if bit in written]

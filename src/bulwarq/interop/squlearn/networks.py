@@ -62,7 +62,7 @@ def network_source(estimator: Any) -> Source:
     def predict(rows: NDArray[Any]) -> NDArray[Any]:
         verdicts = np.reshape(local.predict(rows.reshape(len(rows), -1)), (len(rows), -1))
         if verdicts.shape[1] > 1:
-            return verdicts.argmax(1)
+            return np.asarray(verdicts.argmax(1))
         return np.array([classes.index(verdict) for verdict in verdicts[:, 0]])
 
     def write_back(new: Mapping[str, Tensor]) -> None:
