@@ -66,6 +66,8 @@ def store(weights: MutableMapping[str, Any], new: Mapping[str, Tensor]) -> None:
             with torch.no_grad():
                 return old.copy_(new[name])
         values = new[name].cpu().numpy()
+        if np.array_equal(values, old):  # so that a whole number, such as a count of layers, stays one
+            return old
         if isinstance(old, np.ndarray) and old.flags.writeable and old.dtype.kind == "f":
             old[...] = values
             return old
