@@ -10,14 +10,13 @@ from bulwarq.arguments.settings import Settings, problems
 from bulwarq.arguments.tensors import ArrayLike
 from bulwarq.attacks.judge import Judge
 from bulwarq.attacks.problem import Problem
-from bulwarq.attacks.victim import Victim, examined
+from bulwarq.attacks.victim import Victim, attackable, examined
 from bulwarq.errors import InputError
-from bulwarq.models.model_state import Model
 from bulwarq.threats import Threat
 
 
 class Attack(Settings):
-    """An attack is its settings and a `propose` method. It works for any threat, goal and torch module."""
+    """An attack is its settings and a `propose` method. It works for any threat, goal and model."""
 
     def __init__(self, **settings: Any) -> None:
         try:
@@ -27,7 +26,7 @@ class Attack(Settings):
 
     def __call__(
         self,
-        model: Model,
+        model: Any,
         x: ArrayLike,
         y: ArrayLike,
         threat: Threat,
@@ -41,6 +40,7 @@ class Attack(Settings):
         `target` is a class to aim for, or one for each row. The model runs in eval mode on at most
         `batch_size` rows at a time, and is left as it was found.
         """
+        model = attackable(model, x)
         Problem.of(Victim(model, x), y, threat, target=target)  # refuse bad input before a shot is paid for
         with examined(model, x, seed=seed, batch_size=batch_size) as victim:
             problem = Problem.of(victim, y, threat, target=target, seed=seed)

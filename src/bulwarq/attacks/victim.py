@@ -4,19 +4,21 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import chain
+from typing import Any
 
 import torch
 from pydantic import PositiveInt
-from torch import Tensor, nn
+from torch import Tensor
 
+from bulwarq import interop
 from bulwarq.arguments.settings import Seed, checked
 from bulwarq.arguments.tensors import ArrayLike, as_tensor, check_finite
-from bulwarq.errors import InputError, UnsupportedError
-from bulwarq.models.declaration import declaration_of, outputs_of
+from bulwarq.errors import BulwarqError, InputError, UnsupportedError
+from bulwarq.models.calling import AS_A_BATCH, find_calling, working_type
+from bulwarq.models.declaration import Declaring, declaration_of, outputs_of
 from bulwarq.models.model_state import Model, check_callable, frozen, shots_from_torch
 from bulwarq.models.outputs import LOGITS
-from bulwarq.models.probe import blaming_the_input, checked_output
+from bulwarq.models.probe import blaming_the_input
 from bulwarq.models.seeds import seeded
 from bulwarq.models.threshold import check_assumed_threshold
 from bulwarq.threats import Threat
@@ -25,15 +27,21 @@ REPEATS = 8  # runs of a random model behind each logit and gradient
 _VALUES_PER_CALL = 2**18
 
 
+def attackable(model: Any, x: ArrayLike) -> Any:
+    """Import an estimator, whose labels are then the places of its sorted classes. Leave all else be."""
+    return interop.import_model(model, x) if hasattr(model, "predict") and not callable(model) else model
+
+
 @checked
 @contextmanager
 def examined(
-    model: Model, x: ArrayLike, *, seed: Seed = 0, batch_size: PositiveInt | None = None
+    model: Any, x: ArrayLike, *, seed: Seed = 0, batch_size: PositiveInt | None = None
 ) -> Iterator["Victim"]:
     """Yield `model` as a `Victim` for the batch `x`, frozen, and with its randomness set by `seed`."""
+    model = attackable(model, x)
     declaration_of(model).check_private("An attack")  # the inputs that it tries depend on the labels
     x = as_tensor(x, "x")
-    with frozen(model), shots_from_torch(model), seeded(seed, _like(model, x).device):
+    with frozen(model), shots_from_torch(model), seeded(seed, working_type(model, x).device):
         victim = Victim(model, x, batch_size)
         if len(victim.rows):
             victim.observe()
@@ -56,9 +64,10 @@ class Victim:
                 "inputs, (rows, features...). For one sample, pass x[None]."
             )
         self.shape = self.x.shape[1:]
-        self.rows = self.x.flatten(1).to(_like(model, self.x), copy=True)  # as the model will see them
+        self.rows = self.x.flatten(1).to(working_type(model, self.x), copy=True)  # as the model will see them
         check_finite(self.rows, "x")
         self.batch_size = batch_size or min(max(_VALUES_PER_CALL // self.shape.numel(), 8), 1024)
+        self.calling = AS_A_BATCH
         self.unanswered = False  # whether the model has since refused an input, or given NaN
         self.declared.check_inputs(self.x)
         # For a module of the user's own, these are unknown until it has run.
@@ -126,9 +135,9 @@ class Victim:
             try:
                 answer = self._mean_answers(chunk)
                 gradients += torch.autograd.grad(loss(answer, which).sum(), chunk)
-            except torch.OutOfMemoryError:
+            except (torch.OutOfMemoryError, BulwarqError):
                 raise
-            except RuntimeError as error:
+            except Exception as error:  # a hand-written backward pass may raise anything
                 raise UnsupportedError(
                     f"The model gives no gradient for its input ({error}). Use Square, SPSA or evaluate."
                 ) from error
@@ -159,7 +168,7 @@ class Victim:
         if not len(rows):
             return rows.new_empty(0, self.n_classes or 2)
         try:
-            return self.outputs.logits(checked_output(self.model, self._shaped(rows)))
+            return self.outputs.logits(self.calling(self.model, self._shaped(rows)))
         except InputError:
             if len(rows) == 1:
                 return (rows[:, :1] * math.nan).expand(1, self.n_classes or 2)
@@ -169,10 +178,13 @@ class Victim:
     def observe(self) -> None:
         """Run the model on its rows, to learn the size of its logits and whether they are random."""
         x = self._shaped(self.rows)
+        if not isinstance(self.model, Declaring) and not self.declared.providers:  # trials would be billed
+            self.calling = find_calling(self.model, x, self.batch_size)
         with blaming_the_input(self.x):
-            output = torch.cat([checked_output(self.model, chunk) for chunk in x.split(self.batch_size)])
+            output = torch.cat([self.calling(self.model, chunk) for chunk in x.split(self.batch_size)])
         check_finite(output.where(output != -math.inf, 0), "The model's output")
-        self.outputs, self.n_classes = outputs_of(self.model, x, self.batch_size), max(output.shape[1], 2)
+        self.outputs = outputs_of(self.model, x, self.batch_size, self.calling)
+        self.n_classes = max(output.shape[1], 2)
         self._lone_scores = output[:, 0].cpu() if self.outputs.assumed else None
         self.magnitude = float(self._tamed(self.outputs.logits(output)).topk(2).values.abs().amax(1).median())
         some = self.rows[:: -(-len(self.rows) // 64)]
@@ -186,9 +198,3 @@ class Victim:
 def _joined(chunks: list[Tensor]) -> Tensor:
     """Skip the copy, and its step in every backward pass, when there is one chunk."""
     return chunks[0] if len(chunks) == 1 else torch.cat(chunks)
-
-
-def _like(model: Model, x: Tensor) -> Tensor:
-    """Return a tensor with the precision and device that the model works in."""
-    own = chain(model.parameters(), model.buffers()) if isinstance(model, nn.Module) else ()
-    return next((t for t in chain(own, [x]) if t.is_floating_point()), torch.empty(0, device=x.device))

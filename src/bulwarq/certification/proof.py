@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from bulwarq.arguments.settings import checked
 from bulwarq.arguments.tensors import ArrayLike, as_tensor
 from bulwarq.attacks import PGD, Judge, Problem, examined
+from bulwarq.attacks.victim import attackable
 from bulwarq.attacks.weighting import weighting_of
 from bulwarq.certification.bounds import METHODS
 from bulwarq.certification.branching import Search, default_budget
@@ -53,6 +54,7 @@ def certify(
     on a row: by default more for small circuits, and 0 turns it off. `confidence` concerns shots alone.
     `weights` says how much each row counts in the totals.
     """
+    model = attackable(model, x)
     x, stated, exact = as_tensor(x, "x").cpu(), local_copy(model), local_copy(model)
     drop_shots(exact)
     on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")

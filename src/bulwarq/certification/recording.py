@@ -15,6 +15,7 @@ from bulwarq.backends.base import OutcomeReader, StandIn
 from bulwarq.circuits import Circuit
 from bulwarq.circuits.outcomes import Observables
 from bulwarq.errors import UnsupportedError
+from bulwarq.models.declaration import declaration_of
 from bulwarq.models.model_state import backends_of, check_callable, hosts_of, replaced_backends
 
 
@@ -63,6 +64,8 @@ def recording(model: nn.Module, n_rows: int) -> Iterator[list[Call]]:
 def local_copy(model: object) -> nn.Module:
     """Return a frozen copy on the CPU, refusing a model that does not run circuits on the simulator."""
     check_callable(model)
+    if reason := declaration_of(model).untraced:
+        raise refusal(f"it could not be imported. {reason.rstrip('.')}")
     if not isinstance(model, nn.Module) or not (backends := backends_of(model)):
         raise refusal("it runs no circuit on a Bulwarq backend")
     for backend in backends:

@@ -22,7 +22,8 @@ def check_model(problem: Problem) -> list[Finding]:
     victim = problem.victim
     spread = problem[torch.linspace(0, len(problem) - 1, _PROBES).round().long()]
     findings = [finding("probabilities")] if victim.outputs == PROBABILITIES else []
-    if what := _batch_dependence(spread[:: _PROBES // _LOOPED]):
+    known = "outputs" if victim.calling.mixes_rows or victim.declared.mixes_rows else None
+    if what := _batch_dependence(spread[:: _PROBES // _LOOPED]) or known:
         findings.append(finding("batch-dependent", what=what))
         victim.batch_size = 1
     far = _far_points(spread)

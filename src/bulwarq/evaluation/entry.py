@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +25,7 @@ from bulwarq.threats import Threat
 
 
 def evaluate(
-    model: Model,
+    model: Any,
     x: ArrayLike,
     y: ArrayLike,
     threat: Threat,

@@ -1,9 +1,11 @@
 """Whether inputs made to fool one model fool another."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from bulwarq.arguments.tensors import ArrayLike, as_labels
 from bulwarq.attacks import PGD, Attack, Problem, Victim, examined
+from bulwarq.attacks.victim import attackable
 from bulwarq.data.names import unless_numbered
 from bulwarq.errors import InputError
 from bulwarq.evaluation.outcomes import votes
@@ -16,7 +18,7 @@ from bulwarq.threats import Threat
 
 
 def transfer_matrix(
-    models: Mapping[str, Model] | Sequence[Model],
+    models: Mapping[str, Any] | Sequence[Any],
     x: ArrayLike,
     y: ArrayLike,
     threat: Threat,
@@ -35,6 +37,7 @@ def transfer_matrix(
     attack = PGD() if attack is None else attack
     if not isinstance(attack, Attack):
         raise InputError(f"attack is {attack!r:.60}. Give one such as attacks.PGD().")
+    named = {name: attackable(model, x) for name, model in named.items()}
     record = _shared_threat(named, x, y, threat)
     _check_same_classes(named)
 

@@ -1,7 +1,7 @@
 """What a model is and can do. Code outside this package reads that here, and never from a model's class."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from bulwarq.backends import Backend
 from bulwarq.data import Dataset, Schema
+from bulwarq.models.calling import AS_A_BATCH, Calling
 from bulwarq.models.model_state import Model, backends_of, parts_of, switches
 from bulwarq.models.outputs import Outputs
 from bulwarq.models.probe import probe_outputs
@@ -39,6 +40,7 @@ class Declaration:
     source: str | None = None  # the name of the user's class or function
     source_shots: int | None = None  # an import is exact, whatever its source was
     untraced: str | None = None  # why it could not be imported, and so runs as its author wrote it
+    mixes_rows: bool = False  # whether a batch would change its source's answers, so that each row runs alone
 
     # Where it runs.
     backends: tuple[Backend, ...] = ()
@@ -95,10 +97,11 @@ def declaration_of(model: object) -> Declaration:
         for part in inner:
             part.check_private(action)
 
+    names = getattr(model, "class_names", ())
     return Declaration(
         kind=type(model).__name__,
         outputs=_stated_outputs(model),
-        class_names=tuple(map(str, getattr(model, "class_names", ()))),
+        class_names=tuple(map(str, names)) if isinstance(names, Iterable) else (),
         backends=tuple(backends_of(model)),
         calibrated=all(part.calibrated for part in inner),
         check_private=check_private,
@@ -108,7 +111,7 @@ def declaration_of(model: object) -> Declaration:
 _probed: WeakKeyDictionary[nn.Module, dict[tuple[object, ...], Outputs]] = WeakKeyDictionary()
 
 
-def outputs_of(model: Model, x: Tensor, batch_size: int = 32) -> Outputs:
+def outputs_of(model: Model, x: Tensor, batch_size: int = 32, calling: Calling = AS_A_BATCH) -> Outputs:
     """Return what the model's outputs mean. A module that does not say is probed with the inputs `x`.
 
     That happens once, unless its layers or its mode change, since some end in a softmax only in eval mode.
@@ -116,11 +119,11 @@ def outputs_of(model: Model, x: Tensor, batch_size: int = 32) -> Outputs:
     if (stated := _stated_outputs(model)) is not None:
         return stated
     if not isinstance(model, nn.Module):
-        return probe_outputs(model, x, batch_size)
+        return probe_outputs(model, x, batch_size, calling)
     known = _probed.setdefault(model, {})
     structure = tuple((type(part), part.training, *switches(part).values()) for part in parts_of(model))
     if structure not in known:
-        known[structure] = probe_outputs(model, x, batch_size)
+        known[structure] = probe_outputs(model, x, batch_size, calling)
     return known[structure]
 
 

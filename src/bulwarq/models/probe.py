@@ -16,30 +16,16 @@ from torch import Tensor, nn
 
 from bulwarq.backends.base import StandIn
 from bulwarq.circuits import Circuit
-from bulwarq.errors import InputError, UnsupportedError
-from bulwarq.models.model_state import Model, parts_of, replaced_backends
+from bulwarq.errors import InputError
+from bulwarq.models.calling import AS_A_BATCH, Calling
+from bulwarq.models.model_state import Model, hosts_of, parts_of, replaced_backends
 from bulwarq.models.outputs import LOGITS, PROBABILITIES, SIGNED_SCORE, Outputs
 from bulwarq.models.seeds import seeded
 
 _ROWS, _ROUNDS = 32, 8
+_FEWER_ROWS = slice(None, None, 10)  # four, from the nearest to nearly the furthest
 _WEIGHT_DEVIATION = 3.0  # wide enough to take an angle all the way round
 _FURTHEST = 3  # inputs move by up to this power of ten, times their size
-
-
-def checked_output(model: Model, x: Tensor) -> Tensor:
-    """Run a model on a copy of `x`, which it may change in place, and return [rows, outputs]."""
-    output: object = model(x.clone())
-    if not isinstance(output, Tensor) or (len(x) > 1 and output.shape[:1] != x.shape[:1]):
-        got = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
-        raise InputError(f"The model returned {got} for {len(x)} rows. Return a tensor (rows, classes).")
-    if output.ndim != 2 or len(output) != len(x):
-        output = output.reshape(len(x), -1)
-    if output.shape[1] == 1 and not output.is_floating_point() and output.max() > 1:
-        raise UnsupportedError(
-            f"The model returns class numbers, such as {int(output.max())}. Return a score for each "
-            "class, or if only the class is known, torch.nn.functional.one_hot(classes, n_classes)."
-        )
-    return output.to(x)
 
 
 @contextmanager
@@ -52,15 +38,14 @@ def blaming_the_input(x: Tensor) -> Iterator[None]:
 
 
 @torch.no_grad()
-def probe_outputs(model: Model, x: Tensor, batch_size: int = _ROWS) -> Outputs:
+def probe_outputs(model: Model, x: Tensor, batch_size: int = _ROWS, calling: Calling = AS_A_BATCH) -> Outputs:
     """Return what the outputs mean, given one or more valid inputs. No circuit of ours runs."""
     rows = x.detach()[torch.arange(_ROWS) % len(x)]
-    reach = torch.logspace(-1, _FURTHEST, _ROWS).to(rows).view(-1, *[1] * (x.ndim - 1)) * (
-        1 + rows.abs().amax(0)
-    )
+    reach = torch.logspace(-1, _FURTHEST, _ROWS).to(rows).view(-1, *[1] * (x.ndim - 1))
+    reach = reach * (1 + rows.abs().amax(0))
 
     def run(points: Tensor) -> Tensor:
-        return torch.cat([checked_output(model, chunk) for chunk in points.split(batch_size)])
+        return torch.cat([calling(model, chunk) for chunk in points.split(batch_size)])
 
     with seeded(0, x.device), ExitStack() as undo:
         undo.enter_context(replaced_backends(model, lambda _: _AnyState()))
@@ -74,6 +59,9 @@ def probe_outputs(model: Model, x: Tensor, batch_size: int = _ROWS) -> Outputs:
         undo.enter_context(replaced_backends(hidden, lambda _: _AnyState()))
         weights += undo.enter_context(_on_copies(hidden))
         otherwise = SIGNED_SCORE if seen.shape[1] == 1 else LOGITS
+        # Another library may be slow, and the class of several outputs is the same in either reading.
+        if seen.shape[1] > 1 and not hosts_of(model):
+            rows, reach = rows[_FEWER_ROWS], reach[_FEWER_ROWS]
         for _ in range(_ROUNDS):
             if not _may_be_probabilities(seen):
                 return otherwise

@@ -14,10 +14,11 @@ from bulwarq.data import Dataset
 from bulwarq.data.dataset import check_training_rows
 from bulwarq.data.schema import check_alike
 from bulwarq.errors import InputError, TrainingError
+from bulwarq.models.calling import checked_output
 from bulwarq.models.declaration import Declaration, declaration_of
 from bulwarq.models.model_state import check_module, evaluating
 from bulwarq.models.placement import local_view
-from bulwarq.models.probe import blaming_the_input, checked_output
+from bulwarq.models.probe import blaming_the_input
 from bulwarq.models.seeds import seeded
 from bulwarq.output.progress import tracked
 from bulwarq.output.text import counted
