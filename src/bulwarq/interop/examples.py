@@ -20,6 +20,10 @@ _LONGEST_SLICE = 16
 _FORMS = {2: "as a batch", 0: "as one sample", 1: "as a batch of one"}  # by the number of rows
 
 
+class ExampleError(InputError):
+    """The source runs in none of the ways that an import tries. It may still run as it is."""
+
+
 @dataclass(frozen=True)
 class Reading:
     """One way to take an example: as rows of some shape, which the source wants bare or in a batch."""
@@ -74,9 +78,8 @@ def choose_reading(source: Source, example: Example) -> Reading:
     # Which form the source is meant for is unknown, so each different exception is shown.
     shown = list(failures.items())[:2]
     causes = " ".join(f"Given {form}, it raises {text.rstrip('.')}." for text, (form, _) in shown)
-    raise InputError(f"The model fails on the example of shape {tuple(x.shape)}. {causes}") from shown[-1][1][
-        1
-    ]
+    _, (_, last) = shown[-1]
+    raise ExampleError(f"The model fails on the example of shape {tuple(x.shape)}. {causes}") from last
 
 
 def example_rows(example: ArrayLike | Dataset) -> Tensor:

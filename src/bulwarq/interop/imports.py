@@ -9,11 +9,13 @@ from bulwarq.arguments.extras import needs_extra
 from bulwarq.arguments.tensors import ArrayLike
 from bulwarq.data import Dataset
 from bulwarq.errors import InputError, LimitError, UnsupportedError, option
-from bulwarq.interop.examples import example_rows
+from bulwarq.interop.examples import ExampleError, example_rows
 from bulwarq.interop.imported import Imported
 from bulwarq.interop.libraries import source_of
 from bulwarq.interop.recording import Bounds, import_source
+from bulwarq.interop.remote import refusing_remote_backends
 from bulwarq.interop.untraced import untraced
+from bulwarq.models.calling import described
 from bulwarq.models.declaration import Declaring, declaration_of
 from bulwarq.output.files import PathLike
 
@@ -34,9 +36,13 @@ def import_model(
             )
         return source  # type: ignore[no-any-return]
     try:
-        return import_source(source_of(source, weights, example_rows(data)), data, threshold=threshold)
+        with refusing_remote_backends():
+            return import_source(source_of(source, weights, example_rows(data)), data, threshold=threshold)
     except (UnsupportedError, LimitError) as refusal:
-        return untraced(source, data, str(refusal), weights=weights, threshold=threshold)
+        reason = str(refusal)
+    except ExampleError as failure:  # such as a `squeeze()` that needs two rows
+        reason = f"It fails when an import runs it on one row, with {described(failure.__cause__)}."
+    return untraced(source, data, reason, weights=weights, threshold=threshold)
 
 
 def from_pennylane(

@@ -60,6 +60,8 @@ def _is_a(thing: object, package: str, *names: str) -> bool:
 
 
 def _module_source(module: nn.Module) -> Source:
+    if any(_is_a(part, "torchquantum") for part in module.modules()):
+        raise UnsupportedError("It is written in TorchQuantum, and only PennyLane and Qiskit are read.")
     libraries: list[Circuits] = []
     if "pennylane" in sys.modules:
         from bulwarq.interop.pennylane.source import QNodes
@@ -71,7 +73,7 @@ def _module_source(module: nn.Module) -> Source:
         libraries.append(Connectors())
     if not libraries:
         raise UnsupportedError(
-            "This model runs no circuit of PennyLane or Qiskit, so there is nothing to import."
+            "This model runs no circuit through a QNode or Qiskit Machine Learning, so there is none to read."
         )
     return module_source(module, libraries)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bulwarq.arguments.settings import validated
 from bulwarq.arguments.tensors import ArrayLike
@@ -40,7 +40,7 @@ def import_source(
     """Return the source as a model of ours, or refuse it."""
     names = as_names(class_names, "class_names")
     known = example.schema if isinstance(example, Dataset) else None
-    _check_columns(source.feature_names, known)
+    check_columns(source.feature_names, known)
     if source.rule and not known:
         names = names or label_names(source.rule.classes)
     order = class_order(source.rule.classes, known) if source.rule and known else None
@@ -58,7 +58,8 @@ def import_source(
 
         model = built(output)
         check_outputs(model, source, reading)
-        outputs = _stated_outputs(source, len(output), threshold) or probe_outputs(model, reading.rows[:4])
+        told = given_threshold(threshold, len(output), has_rule=source.rule is not None)
+        outputs = told or source.outputs or probe_outputs(model, reading.rows[:4])
         reordered = order is not None and order != sorted(order)
         if reordered or (len(output) == 1 and outputs == PROBABILITIES):
             with tracer.watching():
@@ -67,14 +68,11 @@ def import_source(
         model.outputs = outputs
         if source.rule:
             check_verdicts(model, source.rule, order or list(range(model.schema.n_classes)), reading.rows)
-        if outputs.assumed and isinstance(example, Dataset):
-            some = slice(None, None, len(example.x_train) // _LABELLED_ROWS + 1)
-            scores = model(example.x_train[some])[:, 0]
-            check_assumed_threshold(scores, example.y_train[some], f"with {option('threshold', 0.5)}")
+        check_threshold_on(model, outputs, example)
         return model
 
 
-def _check_columns(own: tuple[str, ...], schema: Schema | None) -> None:
+def check_columns(own: tuple[str, ...], schema: Schema | None) -> None:
     """Columns go in by place, so a name that both sides know must have the same place in each."""
     given = (schema.feature_names or ()) if schema else ()
     if any(name in own and own.index(name) != place for place, name in enumerate(given)):
@@ -82,6 +80,14 @@ def _check_columns(own: tuple[str, ...], schema: Schema | None) -> None:
             f"The model was fitted to the columns {listed(own)}, and the data has {listed(given)}. "
             "Give data with the model's columns, in the same order."
         )
+
+
+def check_threshold_on(model: nn.Module, outputs: Outputs, example: Example) -> None:
+    """Stop if the threshold is only assumed, and the training rows contradict it."""
+    if outputs.assumed and isinstance(example, Dataset) and len(example.x_train):
+        some = slice(None, None, len(example.x_train) // _LABELLED_ROWS + 1)
+        scores = model(example.x_train[some])[:, 0]
+        check_assumed_threshold(scores, example.y_train[some], f"with {option('threshold', 0.5)}")
 
 
 def _trace(source: Source, tracer: Tracer, x: Tensor) -> Tensor:
@@ -115,11 +121,12 @@ def _model(source: Source, tracer: Tracer, output: Tensor, sample: Tensor, schem
     return model
 
 
-def _stated_outputs(source: Source, n_outputs: int, threshold: float | None) -> Outputs | None:
+def given_threshold(threshold: float | None, n_outputs: int, *, has_rule: bool) -> Outputs | None:
+    """Return what a threshold from the user says of the outputs, refusing one that would be ignored."""
     if threshold is None:
-        return source.outputs
-    if n_outputs > 1 or source.rule:
-        cause = "has a decision rule of its own" if source.rule else f"has {n_outputs} outputs"
+        return None
+    if n_outputs > 1 or has_rule:
+        cause = "has a decision rule of its own" if has_rule else f"has {n_outputs} outputs"
         raise InputError(f"This model {cause}, so it takes no {option('threshold')}. Leave that out.")
     return Outputs("score", threshold=threshold)
 
