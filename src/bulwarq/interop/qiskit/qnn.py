@@ -128,8 +128,11 @@ class _SamplerQnn(Qnn):
     def _measure(self, x: Tensor, weights: Weights, backend: Backend) -> Tensor:
         angles, state = self.network.angles(x, weights), self.network.state(x, weights)
         outcomes = outcome_probabilities(backend, self.network.circuit, angles, self._qubits, state=state)
-        if np.array_equal(np.sort(self._places), np.arange(self._size)):
-            return outcomes[:, self._places.argsort().tolist()]
+        counted = self._places[self._places < self._size]
+        if len(np.unique(counted)) == len(counted):  # nothing is added up, so no matrix is needed
+            picks = np.full(self._size + 1, -1)
+            picks[self._places] = np.arange(len(self._places))
+            return F.pad(outcomes, (0, 1))[:, picks[:-1].tolist()]
         return outcomes @ F.one_hot(torch.tensor(self._places), self._size + 1)[:, :-1].to(outcomes)
 
 
