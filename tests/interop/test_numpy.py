@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import bulwarq as bq
-from bulwarq.errors import UnsupportedError
+from bulwarq.errors import InputError, UnsupportedError
 from bulwarq.interop.numpy.functions import FUNCTIONS, UFUNCS
 from bulwarq.interop.numpy.tracing import run_numpy
 
@@ -110,6 +110,17 @@ def test_the_weights_say_whether_code_that_suits_both_is_numpy_or_torch(front):
         model = bq.from_pennylane(classifier, A, weights={"w": kind(A[0, :2])})
         wanted = [*map(float, classifier(kind(A[0, :2]), kind(B[0])))]
         assert model(B)[0].tolist() == pytest.approx(wanted)
+
+
+def test_without_weights_code_that_means_two_things_is_asked_about():
+    def classifier(x):
+        return pair(x[:2] / x.std())
+
+    with pytest.raises(InputError, match=r"np\.asarray"):
+        bq.from_pennylane(classifier, A)
+    for kind in (lambda x: np.asarray(x), torch.as_tensor):
+        model = bq.from_pennylane(lambda x, kind=kind: classifier(kind(x)), A)
+        assert model(B)[0].tolist() == pytest.approx([*map(float, classifier(kind(B[0])))])
 
 
 def test_a_function_that_cannot_be_followed_is_named_and_numpy_is_left_as_it_was():

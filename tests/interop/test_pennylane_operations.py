@@ -229,3 +229,10 @@ def test_a_remote_device_is_refused_before_it_gets_a_circuit():
         assert run(qml.device("default.qubit")) == 1
         with pytest.raises(UnsupportedError, match="Remote"):
             run(Remote())
+    with pytest.raises(UnsupportedError, match="Remote"):
+        bq.from_pennylane(lambda x: qml.execute([qml.tape.QuantumScript()], Remote()), ROWS)
+
+
+def test_samples_are_refused_as_such_and_not_for_want_of_the_shots_that_the_check_removes():
+    with pytest.raises(UnsupportedError, match=r"sample.*no exact value"):
+        imported(reused, measure=lambda: qml.sample(qml.Z(0)), shots=10)

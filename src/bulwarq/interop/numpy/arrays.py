@@ -144,7 +144,7 @@ class TracedList(list[Any]):
         return TracedArray(tensor_of(self)).__array_function__(function, types, args, options)
 
 
-_NUMERIC = TracedArray | Tensor | np.ndarray | np.generic | int | float | complex | list | tuple
+_NUMERIC = TracedArray, Tensor, np.ndarray, np.generic, int, float, complex, list, tuple
 
 
 def wrapped(thing: Any) -> Any:

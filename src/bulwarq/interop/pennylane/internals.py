@@ -13,6 +13,7 @@ with needs_extra("pennylane"):
     import pennylane as qml
 
 patched_qnode_call = partial(patched, qml.QNode, "__call__")
+patched_execute = partial(patched, qml, "execute")
 patched_construction = partial(patched, qml.capture.CaptureMeta, "__call__")  # of operators and measurements
 patched_is_abstract = partial(patched, qml.math, "is_abstract")
 patched_mottonen_angles = partial(patched, qml.templates.state_preparations.mottonen, "_get_alpha_y")

@@ -2,17 +2,18 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bulwarq.arguments.extras import needs_extra
-from bulwarq.errors import BulwarqError, UnsupportedError
+from bulwarq.errors import BulwarqError, InputError, UnsupportedError
+from bulwarq.interop.examples import flat_output
 from bulwarq.interop.numpy.arrays import holds_traced
 from bulwarq.interop.numpy.tracing import for_caller, run_numpy
-from bulwarq.interop.pennylane.internals import patched_qnode_call
+from bulwarq.interop.pennylane.internals import patched_execute, patched_qnode_call
 from bulwarq.interop.pennylane.tracing import CircuitRecorder, TracingDevice
 from bulwarq.interop.pennylane.unitary import made_unitary
 from bulwarq.interop.sources import Source
@@ -22,7 +23,8 @@ from bulwarq.program.tracer import Tracer
 with needs_extra("pennylane"):
     import pennylane as qml
 
-_LOCAL_DEVICES = ("default.qubit", "default.mixed", "lightning.", "reference.qubit", "bulwarq.qubit")
+_LOCAL_DEVICES = ("default.", "lightning.", "reference.qubit", "bulwarq.qubit")
+_Run = Callable[[Tensor], Any]
 
 
 class QNodes:
@@ -41,8 +43,10 @@ class QNodes:
         with patched_qnode_call(call_recorded), recorder.patching():
             yield
 
-    def exact(self) -> AbstractContextManager[None]:
-        return patched_qnode_call(self._call_exactly)
+    @contextmanager
+    def exact(self) -> Iterator[None]:
+        with patched_qnode_call(self._call_exactly), patched_execute(_execute_locally):
+            yield
 
     def follows_input_type(self, part: nn.Module) -> bool:
         return isinstance(part, qml.qnn.TorchLayer)
@@ -57,21 +61,21 @@ class QNodes:
         return call(_placed(qnode, qml.device("default.qubit"), interface), *args, **kwargs)
 
 
-def refusing_remote() -> AbstractContextManager[None]:
-    """Inside the block, refuse a QNode that is not on a local simulator before it sends anything."""
+@contextmanager
+def refusing_remote() -> Iterator[None]:
+    """Inside the block, refuse a circuit that is not on a local simulator before it is sent."""
 
     def call_locally(call: Any, qnode: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _is_local(qnode.device):
-            raise UnsupportedError(
-                f"This model runs a QNode on the device {_name(qnode.device)!r}, which may be remote and "
-                "cost money. Put it on a local simulator, such as default.qubit."
-            )
+        _check_local(qnode.device)
         return call(qnode, *args, **kwargs)
 
-    return patched_qnode_call(call_locally)
+    with patched_qnode_call(call_locally), patched_execute(_execute_locally):
+        yield
 
 
-def function_source(function: Any, weights: Mapping[str, Any], rows: Tensor | None) -> Source:
+def function_source(
+    function: Any, weights: Mapping[str, Any], rows: Tensor | None, *, for_numpy: bool | None = None
+) -> Source:
     """Describe a QNode, or a function that calls QNodes. It may be written for torch or for NumPy."""
     tensors, qnodes, call = named_tensors(weights), QNodes(), input_first(function, weights)
 
@@ -86,16 +90,13 @@ def function_source(function: Any, weights: Mapping[str, Any], rows: Tensor | No
         with qnodes.exact():
             return call(*copies(x, lambda tensor: tensor.double().numpy(force=True).copy()))
 
-    if holds_traced(dict(weights), Tensor) or rows is None:
-        for_numpy = False
-    elif (output := _first_output(in_numpy, rows)) is not None:
-        for_numpy = not holds_traced(output, Tensor)
-    else:  # if it runs on neither, the error to show is that on the user's own kind of array
-        for_numpy = bool(tensors) and _first_output(in_torch, rows) is None
+    if for_numpy is None:
+        may_be = rows is not None and not holds_traced(dict(weights), Tensor)
+        for_numpy = may_be and _is_for_numpy(in_numpy, in_torch, rows, numpy_weights=bool(tensors))
 
     def traced(x: Tensor, tracer: Tracer) -> Any:
         # Code that suits both, as with qml.math, may be traceable in only one. The check is against its own.
-        ways = [lambda: run_numpy(call, *copies(x))] * for_numpy + [lambda: call(*copies(x))]
+        ways = [lambda: run_numpy(call, *copies(x)), lambda: call(*copies(x))][not for_numpy :]
         with qnodes.traced(tracer):
             return tracer.first_of(*ways)
 
@@ -104,7 +105,27 @@ def function_source(function: Any, weights: Mapping[str, Any], rows: Tensor | No
     return Source(name, traced, exact, tensors, dtype=dtype, shots=lambda: qnodes.shots)
 
 
-def _first_output(run: Callable[[Tensor], Any], rows: Tensor) -> Any:
+def _is_for_numpy(in_numpy: _Run, in_torch: _Run, rows: Any, *, numpy_weights: bool) -> bool:
+    output = _first_output(in_numpy, rows)
+    if output is None:  # if it runs on neither, the error to show is that on the user's own kind of array
+        return numpy_weights and _first_output(in_torch, rows) is None
+    if holds_traced(output, Tensor):
+        return False
+
+    def repeats(other: Any) -> bool:
+        first, second = flat_output(output).double(), flat_output(other).double()
+        return first.shape == second.shape and torch.allclose(first, second, atol=1e-4, equal_nan=True)
+
+    other = None if numpy_weights else _first_output(in_torch, rows.double())
+    if other is not None and not repeats(other) and repeats(_first_output(in_numpy, rows)):
+        raise InputError(
+            "This function answers differently for a NumPy array and for a tensor, as x.std() does. Begin it "
+            "with x = np.asarray(x) or with x = torch.as_tensor(x), whichever it was written for."
+        )
+    return True
+
+
+def _first_output(run: _Run, rows: Tensor) -> Any:
     """Return the output for one sample, in whichever form the function takes it, or None if it fails."""
     rows = torch.atleast_1d(rows if rows.is_floating_point() else rows.float())
     for x in [rows[0], rows[:1], rows[0].flatten(), rows] if rows.ndim > 1 else [rows, rows[None]]:
@@ -123,6 +144,19 @@ def _name(device: Any) -> str:
 
 def _is_local(device: Any) -> bool:
     return _name(device).startswith(_LOCAL_DEVICES)
+
+
+def _check_local(device: Any) -> None:
+    if not _is_local(device):
+        raise UnsupportedError(
+            f"This model runs a circuit on the device {_name(device)!r}, which may be remote and cost money. "
+            "Put it on a local simulator, such as default.qubit."
+        )
+
+
+def _execute_locally(execute: Any, tapes: Any, device: Any, *args: Any, **kwargs: Any) -> Any:
+    _check_local(device)
+    return execute(tapes, device, *args, **kwargs)
 
 
 def _placed(qnode: Any, device: Any, interface: str) -> Any:

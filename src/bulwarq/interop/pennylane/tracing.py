@@ -97,7 +97,8 @@ class CircuitRecorder:
 
         A fixed state becomes gates, which leaves the angles' certificates in force.
         """
-        state, wires, used, others = None, [], set(), []
+        state, wires, others = None, [], []
+        used: set[Any] = set()
         for operation in operations:
             varies = isinstance(operation, _PREPARATIONS) and self._tracer.follows(operation.data)
             if varies and used.isdisjoint(operation.wires):

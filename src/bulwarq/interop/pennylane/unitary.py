@@ -23,6 +23,11 @@ def made_unitary(tape: Any, wires: Any) -> Any:
                 f"The circuit has the noise channel {operation.name}, and only unitary circuits can be "
                 "imported. Import it without noise, then use model.on(Simulator(noise=...))."
             )
+    for measurement in tape.measurements:
+        if isinstance(measurement, qml.measurements.SampleMP | qml.measurements.CountsMP):
+            raise UnsupportedError(
+                f"The circuit returns {measurement}, which has no exact value. Return expval, var or probs."
+            )
     # This names the wires of a bare probs(), so that it does not take in the added ones.
     (tape,), _ = qml.devices.preprocess.validate_device_wires(tape, wires)
     return qml.defer_measurements(tape)
