@@ -60,11 +60,15 @@ def callable_kernel(function: Callable[..., Any], fitted: Rows, support: Any) ->
 
     _check_pairwise(matrix, fitted, support)
     examples = torch.tensor(fitted.take(range(8), 0, mode="wrap")).reshape(4, -1)
-    source = replace(function_source(on_pair, {}, examples), dtype=torch.float64, outputs=Outputs("score"))
+    source = replace(
+        function_source(on_pair, {}, examples, for_numpy=True), dtype=torch.float64, outputs=Outputs("score")
+    )
     try:
         model, traced = import_source(source, examples), batched
     except UnsupportedError:  # the gates may depend on the support vector, as when amplitudes are unloaded
-        source = function_source(lambda row: function(row[None], fitted[support]), {}, supports)
+        source = function_source(
+            lambda row: function(row[None], fitted[support]), {}, supports, for_numpy=True
+        )
         traced = one_by_one
     return Kernel(traced, lambda rows: matrix(rows, fitted[support]), qnodes.shots)
 
