@@ -150,7 +150,8 @@ def test_a_kernel_model_gives_away_its_support_vectors_and_by_their_order_their_
     assert {"training-rows-sent", "thieves-left-out"} <= set(codes(result))
     assert "Its circuits carry training rows" in result._repr_html_()
     assert "the order of the circuits" in result.strongest_thief
-    assert result.advantage > 0.15 > 0.05 > result.placebo
+    assert result.headline.thief_accuracy > result.accuracy - 0.08
+    assert result.advantage > 0.05 > result.placebo
 
 
 def test_only_training_rows_count_as_sent():
@@ -190,8 +191,9 @@ def test_support_vectors_are_found_however_the_kernel_is_measured(measure):
 def test_classes_of_unequal_size_are_found_in_the_order():
     y = torch.bucketize(X[:, 0].contiguous(), torch.tensor([0.6, 1.6]))
     supports = X[:90][y[:90].argsort()]
-    scores = scores_from_order(torch.from_numpy(fidelities(X, supports)), 3)
-    assert (scores.argmax(1) == y).float().mean() > 0.8
+    scores = dict(scores_from_order(torch.from_numpy(fidelities(X, supports)), 3))
+    fitted, equal = ((scores[f"{cuts} blocks"].argmax(1) == y).float().mean() for cuts in ("fitted", "equal"))
+    assert fitted > max(equal, 0.8)
 
 
 def test_outcome_probabilities_are_read_by_their_usual_rule_and_cloned_at_the_sources_shots():

@@ -31,7 +31,7 @@ class Submission:
         values = Simulator().expectations(
             self.circuit, self.angles.flatten(0, 1), observables or self.observables, state=start
         )
-        return values.unflatten(0, self.angles.shape[:2])
+        return values.reshape(*self.angles.shape[:2], -1)
 
     @cached_property
     def results(self) -> Tensor:

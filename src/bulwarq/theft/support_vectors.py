@@ -1,5 +1,6 @@
 """What a kernel model's circuits give away: their support vectors, and by their order, the classes."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -32,18 +33,21 @@ def training_rows_sent(stolen: StolenCircuit, n_pool: int) -> int:
     return len({row for _, row in found} - {-1}) if len({circuit for circuit, _ in found}) > 1 else 0
 
 
-def scores_from_order(kernel: Tensor, n_classes: int) -> Tensor:
+def scores_from_order(kernel: Tensor, n_classes: int) -> Iterator[tuple[str, Tensor]]:
     """Refit a kernel classifier with no labels, taking the circuits to come class by class, as libsvm's do.
 
     `kernel` is [rows, support vectors]. The support vectors resemble the rows, so its singular vectors stand
-    in for those of their own kernel matrix. The classes change where ridge regression fits them best.
+    in for those of their own kernel matrix. Classes often have about as many each. For when they do not,
+    the cuts are also put where ridge regression fits best.
     """
     kernel = kernel - kernel.mean(0)
     left, values, right = torch.linalg.svd(kernel - kernel.mean(1, keepdim=True), full_matrices=False)
     scale = (kernel.shape[1] / len(kernel)) ** 0.5
     kept = values * scale / (values * scale + _RIDGE)
-    targets = F.one_hot(_blocks(right.T * kept @ right, n_classes), n_classes).float()
-    return left * (kept / scale) @ (right @ targets) + targets.mean(0)  # type: ignore[no-any-return]
+    equal = torch.arange(kernel.shape[1]) * n_classes // kernel.shape[1]
+    for cuts, classes in ("equal", equal), ("fitted", _blocks(right.T * kept @ right, n_classes)):
+        targets = F.one_hot(classes, n_classes).float()
+        yield f"{cuts} blocks", left * (kept / scale) @ (right @ targets) + targets.mean(0)
 
 
 def _blocks(likeness: Tensor, n_blocks: int) -> Tensor:

@@ -73,12 +73,10 @@ def _without_head(circuits: Sequence[StolenCircuit], inputs: Tensor, draws: Draw
         for subject, scores in _usual_heads(circuits[0], draws.n_classes):
             yield from _read(f"{name} read by {subject}", scores, draws)
     if circuits[0].n_circuits > draws.n_classes:
-        scores, subject = (
-            scores_from_order(circuits[0].fidelities, draws.n_classes),
-            f"the order of {name}",
-        )
-        yield from _read(f"a refit to {subject}", scores, draws)
-        yield from learners(scores, draws, f"a refit to {subject}")
+        for blocks, scores in scores_from_order(circuits[0].fidelities, draws.n_classes):
+            subject = f"a refit to {blocks} in the order of {name}"
+            yield from _read(subject, scores, draws)
+            yield from learners(scores, draws, subject)
     if many := circuits[0].many:
         outputs = _narrowed(outputs)
     yield from learners(outputs, draws, f"the outputs of {name}")
@@ -116,7 +114,9 @@ def _with_head(stolen: StolenCircuit, logits: Tensor, draws: Draws, name: str) -
 
 def _narrowed(view: Tensor) -> Tensor:
     """Rotate a view into no more columns than it has rows. Every distance between rows stays the same."""
-    return view if view.shape[1] <= len(view) else torch.linalg.qr((view - view.mean(0)).T, mode="r").R.T  # type: ignore[no-any-return]
+    if view.shape[1] > len(view):
+        view = torch.linalg.qr((view - view.mean(0)).T, mode="r").R.T
+    return view
 
 
 def _side_by_side(*views: Tensor) -> Tensor:
