@@ -118,3 +118,11 @@ def test_importing_loads_no_reader_library():
     subprocess.run(
         [sys.executable, "-c", f"import sys, bulwarq.data; assert not {heavy} & set(sys.modules)"], check=True
     )
+
+
+@pytest.mark.parametrize(("low", "high"), [(-1, 1), (-1.0, 1.0), ("ham", "spam")])
+def test_labels_may_be_signs_or_words(low, high):
+    x = np.eye(3)
+    data = bq.Dataset.from_arrays(x, [high, low, high], x[:2], np.array([high, high]))
+    assert (data.y_train.tolist(), data.y_test.tolist()) == ([1, 0, 1], [1, 1])
+    assert data.class_names == tuple(str(label).removesuffix(".0") for label in (low, high))

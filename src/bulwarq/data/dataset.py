@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from bulwarq.arguments.settings import validated
 from bulwarq.arguments.tensors import ArrayLike, as_labels, as_tensor, check_finite
+from bulwarq.data.labels import Labels
 from bulwarq.data.limits import MAX_CLASSES, check_resolutions
 from bulwarq.data.names import Keys, as_names, check_same_columns, numbered, places
 from bulwarq.data.schema import Limit, Schema
@@ -45,6 +47,7 @@ class Dataset:
     ) -> Self:
         """Check and wrap arrays that are already split.
 
+        Labels are numbers from 0, one-hot rows, -1 and +1, or words, which are sorted.
         `bounds` are hard limits (lower, upper), each a number or one per feature. `fixed` marks features
         as beyond an attacker's reach, by name or by position in a flattened row.
         """
@@ -56,6 +59,9 @@ class Dataset:
                 f"x_train has shape {tuple(train.shape)} and x_test {tuple(test.shape)}. "
                 "Both need rows of one shape."
             )
+        if labels := _named_labels(y_train, y_test, text=class_names is None):
+            y_train, y_test = np.split(labels.codes, [len(y_train)])
+            class_names = class_names or labels.names
         n_classes = MAX_CLASSES if class_names is None else len(class_names)
         train_labels = as_labels(y_train, len(train), n_classes, "y_train")
         if len(train_labels.unique()) < 2:
@@ -149,6 +155,18 @@ def _inputs(values: ArrayLike, name: str) -> Tensor:
     x = x.float().contiguous()
     check_finite(x, name)
     return x
+
+
+def _named_labels(y_train: ArrayLike, y_test: ArrayLike, *, text: bool) -> Labels | None:
+    """Read the labels of both parts together, if they are -1 and +1 or `text` allows words."""
+    try:
+        parts = [y.numpy(force=True) if isinstance(y, Tensor) else np.asarray(y) for y in (y_train, y_test)]
+        both = np.concatenate(parts)
+    except (TypeError, ValueError):  # `as_labels` will say what is wrong
+        return None
+    values = set(both.ravel().tolist()) if both.shape[1:] in ((), (1,)) else set()
+    named = values == {-1, 1} or (text and values and all(isinstance(value, str) for value in values))
+    return Labels.of(both, "The labels") if named else None
 
 
 def _numbered_classes(labels: Tensor) -> tuple[str, ...]:
