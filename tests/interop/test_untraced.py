@@ -253,7 +253,7 @@ def test_labels_and_columns_are_matched_by_name():
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (LogisticRegression(), "NotFittedError"),
+        (LogisticRegression(), "not fitted"),
         (LinearRegression().fit(X, Y), "does not show what its classes are"),
         (LogisticRegression().fit(X[:, :2], Y), "expecting 2 features"),
         (nn.Linear(5, 2), "cannot be multiplied"),
