@@ -15,7 +15,6 @@ from bulwarq.circuits import Circuit, Slot, op
 from bulwarq.errors import UnsupportedError
 from bulwarq.interop.recording import import_source
 from bulwarq.interop.sources import Source
-from bulwarq.models.declaration import Declaration, Declaring
 from bulwarq.models.outputs import LOGITS, Outputs
 from bulwarq.models.seeds import seeded
 from bulwarq.results.theft import TheftAudit
@@ -215,18 +214,17 @@ def test_outcome_probabilities_are_read_by_their_usual_rule_and_cloned_at_the_so
     assert sampled.cloning[0].points[0].agreement < exact.cloning[0].points[0].agreement - 0.1
 
 
-class Untraced(nn.Module, Declaring):
-    outputs = LOGITS
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.circuit = layer()
 
     def forward(self, x):
-        return torch.stack([x[:, 2:].sum(1), x[:, :2].sum(1)], 1)
-
-    def declaration(self):
-        return Declaration(kind="mine", outputs=LOGITS, source="mine", untraced="It branches on its input.")
+        return self.circuit(x[:, :2] if x.sum() > -1 else x[:, 2:])
 
 
 def test_a_model_that_was_not_traced_is_cloned_and_not_called_safe():
-    audit = bq.audit(Untraced(), DATA, only=["theft"], progress=False)
+    audit = bq.audit(Branching(), DATA, only=["theft"], progress=False)
     (result,), answer = audit.theft.audits, audit.answers[1]
     assert result.cloning[0].points[-1].agreement > 0.85
     assert (answer.word, answer.tone, answer.step.code) == (
@@ -235,7 +233,8 @@ def test_a_model_that_was_not_traced_is_cloned_and_not_called_safe():
         "limit-queries",
     )
     for page in audit.html(), result._repr_html_():
-        assert "It branches on its input." in page
+        assert "What a provider gains was not tested" in page
+    assert result.no_curves == bq.import_model(Branching(), DATA).declaration().untraced
     assert TheftAudit.model_validate_json(result.model_dump_json()) == result
     assert "not tested" in str(result)
     with pytest.raises(UnsupportedError, match="Only cloning"):
@@ -244,6 +243,6 @@ def test_a_model_that_was_not_traced_is_cloned_and_not_called_safe():
 
 def test_a_model_too_slow_to_clone_is_reported_as_not_tested(monkeypatch):
     monkeypatch.setattr(clones, "_MOST_SECONDS", -1)
-    answer = bq.audit(Untraced(), DATA, only=["theft"], progress=False).answers[1]
+    answer = bq.audit(Branching(), DATA, only=["theft"], progress=False).answers[1]
     assert answer.word == "Not tested."
     assert "300 queries would take" in answer.reason
