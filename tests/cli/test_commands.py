@@ -233,7 +233,7 @@ if __name__ == "__main__":
     assert audit.evaluation.robust.tolist() == safe.tolist()
     assert audit.evaluation.class_names == data.class_names
     assert audit.robustness.no_proof
-    assert audit.no_theft
+    assert audit.answers[1].word == "Only cloning was tested."
 
 
 def test_the_users_own_classifier_is_imported_and_its_next_step_hardens_it(bulwarq, refused):
