@@ -61,10 +61,10 @@ def certify(
     with on_cpu, examined(exact, x, seed=seed) as victim, torch.no_grad():
         problem = Problem.of(victim, y, threat, seed=seed)
         victim.check_not_empty()
-        if victim.calling.mixes_rows:  # each row now runs alone, which would hide this from `_check_form`
-            raise refusal("it is random, mixes the rows of a batch, or keeps state between calls")
         weighting = weighting_of(victim.rows, weights)
         form, ball = read_form(stated, victim.shape, victim.outputs), problem.ball
+        if victim.calling.mixes_rows:  # each row now runs alone, which would hide this from `_check_form`
+            raise refusal("it is random, mixes the rows of a batch, or keeps state between calls")
         unrounded = torch.full(ball.radius.shape, threat.eps, dtype=torch.float64)
         wide = ball.moved_to(ball.centre.double()).resized(unrounded)
         budget = default_budget(form) if budget is None else budget
