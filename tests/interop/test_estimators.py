@@ -13,7 +13,7 @@ from sklearn.preprocessing import MinMaxScaler
 from sklearn.utils import check_array
 
 import bulwarq as bq
-from bulwarq.errors import InputError, UnsupportedError
+from bulwarq.errors import BulwarqError, InputError, UnsupportedError
 from bulwarq.interop.estimators import estimator_source
 from bulwarq.interop.recording import import_source
 
@@ -95,13 +95,13 @@ def test_the_decision_function_comes_first_and_must_agree_with_predict():
 def test_the_estimators_own_exception_is_shown():
     estimator = InJax().fit(X, Y)
     estimator.forward = jax.vmap(lambda x: qml.removed_template(x))
-    with pytest.raises(InputError, match=r"AttributeError: .*removed_template"):
+    with pytest.raises(BulwarqError, match=r"AttributeError: .*removed_template"):
         bq.import_model(estimator, DATA)
 
 
 def test_an_unfitted_estimator_is_refused():
     with pytest.raises(InputError, match="This InJax is not fitted"):
-        estimator_source(InJax())
+        bq.import_model(InJax(), DATA)
 
 
 def test_a_classical_estimator_is_left_to_the_fallback():

@@ -44,7 +44,7 @@ def hybrid(params, x):
 
 
 ARITHMETIC = {
-    "softmax": lambda a: jax.nn.softmax(a, 0) + jax.nn.log_softmax(a),
+    "softmax": lambda a: jax.nn.softmax(a, 0) + jax.nn.log_softmax(a) + jax.nn.logsumexp(a),
     "activations": lambda a: jax.nn.relu(a) + jax.nn.gelu(a) + jax.nn.softplus(a) + jax.nn.sigmoid(a),
     "contractions": lambda a: jnp.einsum("bi,bj,kj->kbi", a, a[:, :2], a[:, 1:]).sum(2) @ a,
     "indexing": lambda a: a[jnp.array([1, 0, 1]), ::-2].at[0, 1].set(a[1, 1]),
@@ -64,6 +64,17 @@ def test_a_replayed_jaxpr_gives_what_jax_gives(name):
     program, compiled = jax.make_jaxpr(ARITHMETIC[name])(np.zeros((2, 3))), jax.jit(ARITHMETIC[name])
     for a in np.random.default_rng(1).normal(size=(8, 2, 3)):
         assert_allclose(replay(program, [torch.tensor(a)])[0], compiled(a), atol=1e-12)
+
+
+def test_all_that_is_replayed_can_be_saved(tmp_path):
+    def classifier(angles, x):
+        a = jnp.outer(jnp.array(circuit(x, angles)), jnp.array([1.0, -0.5, 0.3]))
+        return sum(function(a).sum() for function in ARITHMETIC.values())
+
+    model = bq.from_pennylane(classifier, X[:4], weights={"angles": jnp.ones((1, 2))})
+    bq.save(model, tmp_path / "model.safetensors")
+    found = bq.load(tmp_path / "model.safetensors")(torch.tensor(X[-1:]))
+    assert_allclose(found.item(), classifier(jnp.ones((1, 2)), X[-1]), atol=1e-9)
 
 
 def test_a_compiled_function_imports_and_still_works(tmp_path):
@@ -132,7 +143,11 @@ def test_a_compiled_function_does_not_reach_its_remote_device():
 
 @pytest.mark.parametrize(
     ("front", "fault"),
-    [(jnp.sort, "JAX's sort"), (lambda x: x[(x > 0).astype(int)], "takes an index from the input")],
+    [
+        (jnp.sort, "JAX's sort"),
+        (lambda x: x[(x > 0).astype(int)], "takes an index from the input"),
+        (lambda x: x if x[0] > 0 else -x, r"test_jax.py, line \d+.*TracerBoolConversionError"),
+    ],
 )
 def test_what_cannot_be_replayed_is_named(front, fault):
     with pytest.raises(UnsupportedError, match=fault):

@@ -75,6 +75,13 @@ def _results(step: Any, operands: list[Any]) -> Sequence[Any]:
         return [_select(_tensor(operands[0]), *cases) for cases in zip(*each, strict=True)]
     if not any(isinstance(operand, Tensor) for operand in operands):
         return _bound(step, operands, options)
+    # A model file holds finite numbers only, and JAX's softmax and var carry others that play no part.
+    if name == "select_n" and not isinstance(operands[0], Tensor) and len(np.unique(operands[0])) == 1:
+        return [operands[1 + int(np.max(operands[0]))]]
+    if name in _NEUTRAL:
+        kept = [x for x in operands if isinstance(x, Tensor) or np.any(np.array(x) != _NEUTRAL[name])]
+        if len(kept) == 1:
+            return [kept[0].expand(step.outvars[0].aval.shape)]
     if name in _RULES:
         return [_RULES[name](*map(_tensor, operands), **options)]
     if name in _POINTWISE:
@@ -88,9 +95,9 @@ def _refusal(problem: str) -> UnsupportedError:
     return UnsupportedError(f"Cannot import this model. It {problem}.")
 
 
-def _bound(step: Any, operands: Sequence[Any], options: dict[str, Any]) -> Any:
+def _bound(step: Any, operands: Sequence[Any], options: dict[str, Any]) -> list[Any]:
     results = step.primitive.bind(*operands, **options)
-    return results if step.primitive.multiple_results else [results]
+    return list(results) if step.primitive.multiple_results else [results]
 
 
 def _tensor(value: Any) -> Tensor:
@@ -168,6 +175,7 @@ _MOVES = {
     **dict.fromkeys(["pad", "dynamic_update_slice"], slice(2)),
     "scatter": slice(0, 3, 2),
 }
+_NEUTRAL = {"max": -math.inf, "min": math.inf}
 _SAME_NAME = (
     "add sub mul neg abs sign floor ceil exp exp2 expm1 log log1p sqrt rsqrt square pow erf erfc "
     "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh eq ne lt le gt ge"
@@ -184,7 +192,7 @@ _POINTWISE: dict[str, Callable[..., Tensor]] = {
     "clamp": lambda lowest, x, highest: x.maximum(lowest).minimum(highest),
     "logistic": torch.sigmoid,
     "erf_inv": torch.erfinv,
-    "is_finite": lambda x: x.abs() < math.inf,
+    "is_finite": lambda x: ~(x.isinf() | x.isnan()),
 }
 _RULES: dict[str, Callable[..., Tensor]] = {
     "convert_element_type": _cast,

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bulwarq.interop.numpy.arrays import holds_traced
 from bulwarq.interop.pennylane.internals import patched_qnode_call
-from bulwarq.interop.pennylane.source import QNodes
+from bulwarq.interop.pennylane.source import QNodes, first_output
 from bulwarq.interop.sources import Source
 from bulwarq.interop.weights import input_first, mapped, named_tensors
 from bulwarq.program.tracer import Tracer
@@ -47,10 +47,8 @@ def jax_source(function: Any, weights: Mapping[str, Any], rows: Tensor | None) -
         return None
     if not (_holds_jax(weights) or type(function).__module__.startswith("jax")):
         arrays = mapped(weights, lambda name, _: tensors[name].numpy(force=True).copy())
-        for x in [] if rows is None else [rows[0], rows[:1], rows]:
-            with suppress(Exception):  # it may want another form of input, or tensors
-                runs(call, x.numpy(force=True).copy(), arrays)
-                break
+        if rows is not None:
+            first_output(lambda x: runs(call, x.numpy(force=True).copy(), arrays), rows)
         if not runs.used_jax:
             return None
     import jax.numpy as jnp

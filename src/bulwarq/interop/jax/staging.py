@@ -1,8 +1,9 @@
 """Recording the user's JAX code as a jaxpr, in which each QNode and each transformer is one step."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from traceback import walk_tb
 from types import ModuleType
 from typing import Any
 
@@ -23,7 +24,7 @@ def run_in_torch(
     function: Callable[[Any, dict[str, Any]], Any],
     x: Tensor,
     weights: Mapping[str, Tensor],
-    namespaces: Iterable[dict[str, Any]],
+    namespaces: Sequence[dict[str, Any]],
 ) -> list[Any]:
     """Return the arrays in `function(x, weights)` as tensors. Its QNodes are called again with tensors.
 
@@ -38,9 +39,19 @@ def run_in_torch(
         for namespace in namespaces:
             modules = {name: value for name, value in namespace.items() if value is np or value is qml.numpy}
             stack.enter_context(swapped(namespace, {name: _Either(m, jnp) for name, m in modules.items()}))
-        program = jax.make_jaxpr(lambda x, *values: function(x, dict(zip(weights, values, strict=True))))(
-            *(jax.ShapeDtypeStruct(tensor.shape, jnp.result_type(float)) for tensor in tensors)
-        )
+        try:
+            program = jax.make_jaxpr(lambda x, *values: function(x, dict(zip(weights, values, strict=True))))(
+                *(jax.ShapeDtypeStruct(tensor.shape, jnp.result_type(float)) for tensor in tensors)
+            )
+        except jax.errors.JAXTypeError as error:  # its own text would blame the lambda above
+            own = [
+                (f, n) for f, n in walk_tb(error.__traceback__) if any(f.f_globals is g for g in namespaces)
+            ]
+            place = f" at {own[-1][0].f_code.co_filename}, line {own[-1][1]}" if own else ""
+            raise UnsupportedError(
+                f"Cannot import this model{place}. It takes a value that comes from the input or the weights "
+                f"out of JAX ({type(error).__name__}). Compute there with jax.numpy, as under jax.jit."
+            ) from error
     return replay(program, [tensor.double() for tensor in tensors])
 
 

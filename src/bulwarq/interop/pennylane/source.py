@@ -106,9 +106,9 @@ def function_source(
 
 
 def _is_for_numpy(in_numpy: _Run, in_torch: _Run, rows: Any, *, numpy_weights: bool) -> bool:
-    output = _first_output(in_numpy, rows)
+    output = first_output(in_numpy, rows)
     if output is None:  # if it runs on neither, the error to show is that on the user's own kind of array
-        return numpy_weights and _first_output(in_torch, rows) is None
+        return numpy_weights and first_output(in_torch, rows) is None
     if holds_traced(output, Tensor):
         return False
 
@@ -116,8 +116,8 @@ def _is_for_numpy(in_numpy: _Run, in_torch: _Run, rows: Any, *, numpy_weights: b
         first, second = flat_output(output).double(), flat_output(other).double()
         return first.shape == second.shape and torch.allclose(first, second, atol=1e-4, equal_nan=True)
 
-    other = None if numpy_weights else _first_output(in_torch, rows.double())
-    if other is not None and not repeats(other) and repeats(_first_output(in_numpy, rows)):
+    other = None if numpy_weights else first_output(in_torch, rows.double())
+    if other is not None and not repeats(other) and repeats(first_output(in_numpy, rows)):
         raise InputError(
             "This function answers differently for a NumPy array and for a tensor, as x.std() does. Begin it "
             "with x = np.asarray(x) or with x = torch.as_tensor(x), whichever it was written for."
@@ -125,7 +125,7 @@ def _is_for_numpy(in_numpy: _Run, in_torch: _Run, rows: Any, *, numpy_weights: b
     return True
 
 
-def _first_output(run: _Run, rows: Tensor) -> Any:
+def first_output(run: _Run, rows: Tensor) -> Any:
     """Return the output for one sample, in whichever form the function takes it, or None if it fails."""
     rows = torch.atleast_1d(rows if rows.is_floating_point() else rows.float())
     for x in [rows[0], rows[:1], rows[0].flatten(), rows] if rows.ndim > 1 else [rows, rows[None]]:
