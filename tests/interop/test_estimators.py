@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pennylane as qml
 import pytest
 import torch
@@ -97,6 +98,13 @@ def test_the_estimators_own_exception_is_shown():
     estimator.forward = jax.vmap(lambda x: qml.removed_template(x))
     with pytest.raises(BulwarqError, match=r"AttributeError: .*removed_template"):
         bq.import_model(estimator, DATA)
+
+
+def test_columns_in_another_order_than_its_scaler_saw_are_refused():
+    estimator = InNumPy().fit(pd.DataFrame(X, columns=["width", "height"]), Y)
+    data = bq.Dataset.from_arrays(X[:16], Y[:16], X[16:], Y[16:], feature_names=["height", "width"])
+    with pytest.raises(InputError, match="fitted to the columns"):
+        bq.import_model(estimator, data)
 
 
 def test_an_unfitted_estimator_is_refused():

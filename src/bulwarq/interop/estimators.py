@@ -85,6 +85,7 @@ def estimator_source(estimator: Any) -> Source:
             jax.clear_caches()  # a compiled function that reads the weights from `self` has kept the old ones
 
     single = any("float32" in str(getattr(array, "dtype", "")) for array in arrays.values())
+    columns = [getattr(part, "feature_names_in_", ()) for part in (estimator, *vars(estimator).values())]
     decision = Outputs("score") if len(classes) == 2 else LOGITS
     return Source(
         kind,
@@ -96,6 +97,7 @@ def estimator_source(estimator: Any) -> Source:
         outputs=PROBABILITIES if method == "predict_proba" else decision,
         rule=DecisionRule(classes, predict),
         shots=lambda: runs.qnodes.shots,
+        feature_names=tuple(max(columns, key=len)),  # often only its scaler has noted them
     )
 
 
