@@ -12,7 +12,7 @@ from bulwarq.models.recipe import Schedule
 from bulwarq.models.seeds import seeded
 from bulwarq.training import Objective
 from tests.small_data import blobs
-from tests.toy_models import limited
+from tests.toy_models import Wrapped, limited
 
 DATA = blobs(bounds=(0, 1))
 X, Y = DATA.x_train, DATA.y_train
@@ -217,3 +217,9 @@ def test_the_defaults_harden_a_trained_model_on_plus_minus(real_data):
     result = bq.evaluate(model, data.x_test, data.y_test, threat)
     assert result.clean_accuracy >= 0.98
     assert result.robust_accuracy >= 0.95
+
+
+def test_adversarial_training_refuses_a_model_without_an_input_gradient():
+    inner = linear(3)
+    with pytest.raises(UnsupportedError, match="no gradient"):
+        Adversarial(bq.Linf(0.1))(Wrapped(lambda x: inner((x > 0).float()), inner), X, Y)

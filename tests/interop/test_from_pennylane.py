@@ -6,6 +6,7 @@ import numpy as np
 import pennylane as qml
 import pytest
 import torch
+from qiskit_ibm_runtime.fake_provider import FakeManilaV2
 from torch import nn
 from torch.testing import assert_close
 
@@ -189,6 +190,9 @@ def test_shots_stay_behind_and_a_remote_device_is_never_called():
     exact = bq.from_pennylane(source, x)(x)
     source.qnode.device = Remote(wires=3)
     assert torch.equal(bq.from_pennylane(source, x)(x), exact)
+    source.qnode.device._backend = FakeManilaV2()  # as Qiskit's plugin holds it
+    with pytest.raises(UnsupportedError, match="simulates noise"):
+        bq.from_pennylane(source, x)
 
 
 def branch(x):

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pennylane as qml
 import pytest
+import squlearn
 import torch
 from qiskit import QuantumCircuit
 from qiskit.circuit import Parameter
@@ -287,7 +288,6 @@ def test_data_must_have_the_columns_in_the_order_of_fitting():
 
 
 def test_squlearns_qsvc_imports_with_its_kernels_parameters():
-    squlearn = pytest.importorskip("squlearn")
     encoding = squlearn.encoding_circuit.ChebyshevPQC(num_qubits=2, num_layers=1)
     svm = squlearn.kernel.QSVC(squlearn.kernel.FidelityKernel(encoding, squlearn.Executor())).fit(X / 2, Y)
     assert_same_decisions(imported(svm, X / 2), svm, UNSEEN[:6] / 2)

@@ -1,12 +1,12 @@
 import numpy as np
 import pennylane as qml
 import pytest
+import squlearn
 from qiskit_ibm_runtime.fake_provider import FakeManilaV2
 
 import bulwarq as bq
 from bulwarq.errors import InputError, UnsupportedError
 
-squlearn = pytest.importorskip("squlearn")
 circuits, observables = squlearn.encoding_circuit, squlearn.observables
 
 X = np.random.default_rng(0).uniform(-0.9, 0.9, (9, 2))
@@ -40,7 +40,7 @@ def assert_same_probabilities(model, source):
 def test_each_framework(framework):
     operator = observables.CustomObservable(2, ["ZI", "XZ", "II"], parameterized=True)
     source = fitted(TWO, operator, executor=squlearn.Executor(framework))
-    assert_same_probabilities(bq.import_model(source, X), source)
+    assert_same_probabilities(bq.from_qiskit(source, X), source)
 
 
 @pytest.mark.parametrize("train_operator", [True, False])

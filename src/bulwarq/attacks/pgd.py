@@ -10,6 +10,7 @@ from torch import Tensor
 from bulwarq.attacks.base import Attack
 from bulwarq.attacks.judge import Lowest
 from bulwarq.attacks.problem import LOSSES, LossName, Problem
+from bulwarq.errors import UnsupportedError
 from bulwarq.models.declaration import outputs_of
 from bulwarq.models.model_state import Model, frozen
 from bulwarq.threats import Threat
@@ -74,6 +75,11 @@ def ascend(
         outputs = outputs_of(model, x)
         for _ in range(steps):
             leaf = points.detach().requires_grad_()
-            (gradient,) = torch.autograd.grad(loss(outputs.logits(model(leaf.view(x.shape)))).sum(), leaf)
+            total = loss(outputs.logits(model(leaf.view(x.shape)))).sum()
+            if not total.requires_grad:
+                raise UnsupportedError(
+                    "The model gives no gradient for its input, which this defence needs. Use GaussianNoise."
+                )
+            (gradient,) = torch.autograd.grad(total, leaf)
             points = ball.step(points, gradient.nan_to_num(0, 0, 0), step_size)
     return points.view(x.shape)

@@ -79,6 +79,15 @@ def _module_source(module: nn.Module) -> Source:
 
 
 def _estimator_source(estimator: Any) -> Source:
+    try:
+        return _known_estimator(estimator)
+    except AttributeError as error:  # the readers know some private names, which a new version may drop
+        raise UnsupportedError(
+            f"This version of {type(estimator).__name__} cannot be read: {error}."
+        ) from error
+
+
+def _known_estimator(estimator: Any) -> Source:
     if _is_a(estimator, "sklearn", "Pipeline", "BaseSearchCV"):
         from bulwarq.interop.sklearn.pipelines import pipeline_source
 

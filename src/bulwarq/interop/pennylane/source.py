@@ -1,6 +1,7 @@
 """Torch code that calls PennyLane's QNodes, as a source to import."""
 
 import copy
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -54,6 +55,10 @@ class QNodes:
     def _call_exactly(self, call: Any, qnode: Any, *args: Any, **kwargs: Any) -> Any:
         if shots := qnode.shots.total_shots:
             self.shots = min(shots, self.shots or shots)
+        if not _is_local(qnode.device) and "qiskit" in sys.modules:  # Qiskit's plugin may hold a noise model
+            from bulwarq.interop.qiskit.primitives import check_noiseless
+
+            check_noiseless(qnode.device)
         interface = "torch" if holds_traced([args, kwargs], Tensor) else qnode.interface
         if _is_local(qnode.device) and _name(qnode.device) != "bulwarq.qubit":  # no engine checks itself
             with suppress(qml.exceptions.WireError):  # deferred measurements may need more wires

@@ -1,4 +1,4 @@
-"""sQUlearn's `QNNClassifier`, as a source to import. It defines its circuits and observables in Qiskit."""
+"""sQUlearn's `QNNClassifier`, as a source to import."""
 
 import copy
 from collections.abc import Mapping
@@ -9,16 +9,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bulwarq.arguments.extras import needs_extra
 from bulwarq.errors import InputError, UnsupportedError
 from bulwarq.interop.qiskit.network import Network, as_value_error, evaluated, one_row
-from bulwarq.interop.qiskit.primitives import check_noiseless
 from bulwarq.interop.sources import DecisionRule, Source
+from bulwarq.interop.squlearn.circuits import (
+    Parameters,
+    check_noiseless_executor,
+    qiskit_circuit,
+    qiskit_operator,
+)
 from bulwarq.models.outputs import LOGITS, Outputs
 from bulwarq.program.tracer import Tracer
-
-with needs_extra("qiskit"):
-    from qiskit.circuit import ParameterVector
 
 _EXACT_EXECUTORS = {"qiskit": "statevector_simulator", "pennylane": "pennylane", "qulacs": "qulacs"}
 
@@ -31,23 +32,22 @@ def network_source(estimator: Any) -> Source:
     param, param_op = (torch.tensor(array, dtype=torch.float64) for array in (local.param, local.param_op))
     weights = {"param": param, "param_op": param_op} if estimator.opt_param_op else {"param": param}
 
-    features, angles = ParameterVector("x", n_inputs), ParameterVector("p", len(param))
-    factors = ParameterVector("c", len(param_op))
+    features, angles = Parameters("x", n_inputs), Parameters("p", len(param))
+    factors = Parameters("c", len(param_op))
     operators = local.operator if isinstance(local.operator, list) else [local.operator]
     strings, coefficients, outputs, offset = [], [], [], 0
     for output, operator in enumerate(operators):
-        terms = operator.get_pauli(factors[offset : offset + operator.num_parameters])
+        terms = qiskit_operator(operator, factors[offset : offset + operator.num_parameters])
         strings += [label[::-1] for label in terms.paulis.to_labels()]
         coefficients += list(terms.coeffs)
         outputs += [output] * len(terms)
         offset += operator.num_parameters
     distinct = list(dict.fromkeys(strings))
     names = [parameter.name for parameter in (*features, *angles)]
-    network = Network(local.encoding_circuit.get_circuit(features, angles), names, distinct)
+    network = Network(qiskit_circuit(local.encoding_circuit, features, angles), names, distinct)
 
     def traced(x: Tensor, tracer: Tracer) -> Tensor:
-        for part in (executor, executor._estimator, executor._sampler, executor._pennylane_device):
-            check_noiseless(part)
+        check_noiseless_executor(executor)
         row = one_row(x, n_inputs)
         measured = network.run(row, param, tracer)[:, [distinct.index(string) for string in strings]]
         values = dict(zip((factor.name for factor in factors), param_op, strict=True))
