@@ -32,6 +32,7 @@ from .storage import save as save
 from .study import run_study as run_study
 from .theft import audit_theft as audit_theft
 from .threats import L2 as L2
+from .threats import Infidelity as Infidelity
 from .threats import Linf as Linf
 from .training import train as train
 from .version import __version__ as __version__

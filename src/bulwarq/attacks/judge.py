@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from bulwarq.arguments.states import shaped_like
 from bulwarq.attacks.problem import Problem
 
 
@@ -52,7 +53,7 @@ class Judge:
         """Return the worst cases in the shape and precision of the user's batch, and on its device."""
         x, ball, points = self.problem.victim.x, self.problem.ball, self.worst.points
         if not x.is_floating_point() or x.dtype == points.dtype:
-            return points.to(x.device).view(x.shape)
+            return shaped_like(points.to(x.device), x)
         exact = x.flatten(1).to(points.device)
         recast, moved = ball.moved_to(exact), points != ball.centre
         return recast.project(points.to(exact).where(moved, exact)).where(moved, exact).to(x).view(x.shape)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from bulwarq.arguments.states import real_rows, shaped_like
 from bulwarq.attacks.base import Attack
 from bulwarq.attacks.judge import Lowest
 from bulwarq.attacks.problem import LOSSES, LossName, Problem
@@ -69,17 +70,17 @@ def ascend(
     Nothing is checked or judged. `threat` comes from `for_model`. The start is drawn from torch's
     global generator. The model runs in eval mode, and its weights get no gradient.
     """
-    ball = threat.around(x.detach().flatten(1))
+    ball = threat.around(real_rows(x.detach()))
     points = ball.sample()
     with frozen(model):
         outputs = outputs_of(model, x)
         for _ in range(steps):
             leaf = points.detach().requires_grad_()
-            total = loss(outputs.logits(model(leaf.view(x.shape)))).sum()
+            total = loss(outputs.logits(model(shaped_like(leaf, x)))).sum()
             if not total.requires_grad:
                 raise UnsupportedError(
                     "The model gives no gradient for its input, which this defence needs. Use GaussianNoise."
                 )
             (gradient,) = torch.autograd.grad(total, leaf)
             points = ball.step(points, gradient.nan_to_num(0, 0, 0), step_size)
-    return points.view(x.shape)
+    return shaped_like(points, x)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from bulwarq import interop
 from bulwarq.arguments.settings import Seed, checked
+from bulwarq.arguments.states import as_states, real_rows, shaped_like
 from bulwarq.arguments.tensors import ArrayLike, as_tensor, check_finite
 from bulwarq.errors import BulwarqError, InputError, UnsupportedError
 from bulwarq.models.calling import AS_A_BATCH, find_calling, working_type
@@ -58,13 +59,15 @@ class Victim:
         check_callable(model)
         self.model, self.declared = model, declaration_of(model)
         self.x = as_tensor(x, "x").detach()
-        if self.x.ndim < 2 or not self.x.shape[1:].numel() or self.x.is_complex():
+        if self.x.ndim < 2 or not self.x.shape[1:].numel():
             raise InputError(
-                f"x has shape {tuple(self.x.shape)} and type {self.x.dtype}, but must be a batch of real "
+                f"x has shape {tuple(self.x.shape)}, but must be a batch of "
                 "inputs, (rows, features...). For one sample, pass x[None]."
             )
-        self.shape = self.x.shape[1:]
-        self.rows = self.x.flatten(1).to(working_type(model, self.x), copy=True)  # as the model will see them
+        if self.x.is_complex() or (self.declared.schema and self.declared.schema.states):
+            self.x = as_states(self.x, "x")
+        self.shape, rows = self.x.shape[1:], real_rows(self.x)
+        self.rows = rows.to(working_type(model, rows), copy=True)  # as the model will see them
         check_finite(self.rows, "x")
         self.batch_size = batch_size or min(max(_VALUES_PER_CALL // self.shape.numel(), 8), 1024)
         self.calling = AS_A_BATCH
@@ -107,7 +110,7 @@ class Victim:
 
     def facing(self, threat: Threat) -> Threat:
         """Return `threat` with this model's bounds and fixed features, checked against the batch."""
-        return threat.for_model(self.model, self.rows.view(self.x.shape))
+        return threat.for_model(self.model, self._shaped(self.rows))
 
     def draw(self, rows: Tensor) -> Tensor:
         """Return logits [B, classes] from one run of the model."""
@@ -145,7 +148,7 @@ class Victim:
         return _joined(logits), _joined(gradients)
 
     def _shaped(self, rows: Tensor) -> Tensor:
-        return rows if len(self.shape) == 1 else rows.reshape(-1, *self.shape)
+        return shaped_like(rows, self.x)
 
     def _mean_answers(self, rows: Tensor) -> Tensor:
         if not self.random:

@@ -9,17 +9,18 @@ import torch
 from torch import Tensor
 
 from bulwarq.arguments.settings import validated
+from bulwarq.arguments.states import as_states
 from bulwarq.arguments.tensors import ArrayLike, as_labels, as_tensor, check_finite
 from bulwarq.data.labels import Labels
 from bulwarq.data.limits import MAX_CLASSES, check_resolutions
-from bulwarq.data.names import Keys, as_names, check_same_columns, numbered, places
+from bulwarq.data.names import Keys, as_keys, as_names, check_same_columns, numbered, places
 from bulwarq.data.schema import Limit, Schema
 from bulwarq.errors import InputError
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
-    """Inputs are float32 in the user's own units. Labels are 0..K-1 and index `class_names`."""
+    """Inputs are float32 in the user's own units, or complex64 states. Labels index `class_names`."""
 
     x_train: Tensor
     y_train: Tensor
@@ -43,6 +44,7 @@ class Dataset:
         class_names: Sequence[str] | None = None,
         feature_names: Sequence[str] | None = None,
         fixed: Keys = (),
+        states: bool = False,
         name: str = "arrays",
     ) -> Self:
         """Check and wrap arrays that are already split.
@@ -53,7 +55,12 @@ class Dataset:
         """
         check_same_columns(x_train, x_test)
         class_names, names = as_names(class_names, "class_names"), as_names(feature_names, "feature_names")
-        train, test = _inputs(x_train, "x_train"), _inputs(x_test, "x_test")
+        train, test = as_tensor(x_train, "x_train"), as_tensor(x_test, "x_test")
+        states = states or train.is_complex() or test.is_complex()
+        if states and (bounds is not None or as_keys(fixed)):
+            raise InputError("States take no bounds= or fixed=, since a threat moves all their amplitudes.")
+        read = _states if states else _inputs
+        train, test = read(train, "x_train"), read(test, "x_test")
         if test.shape[1:] != train.shape[1:]:
             raise InputError(
                 f"x_train has shape {tuple(train.shape)} and x_test {tuple(test.shape)}. "
@@ -78,7 +85,10 @@ class Dataset:
             class_names=class_names,
             class_numbers=range(len(class_names)),
             bounds=as_limits(bounds, train.shape[1:]),
-            ranges=[side.flatten().tolist() for side in torch.aminmax(train, dim=0)],
+            ranges=[
+                side.flatten().tolist() for side in torch.aminmax(train.abs() if states else train, dim=0)
+            ],
+            states=states,
             feature_names=names,
             keeps_accents=True,
             fixed_features=sorted(set(places(fixed, positions, "feature"))),
@@ -155,6 +165,12 @@ def _inputs(values: ArrayLike, name: str) -> Tensor:
     x = x.float().contiguous()
     check_finite(x, name)
     return x
+
+
+def _states(values: Tensor, name: str) -> Tensor:
+    if not values.numel():
+        raise InputError(f"{name} is empty, but must hold one or more states.")
+    return as_states(values.detach(), name).to(torch.complex64).resolve_conj().contiguous()
 
 
 def _named_labels(y_train: ArrayLike, y_test: ArrayLike, *, text: bool) -> Labels | None:

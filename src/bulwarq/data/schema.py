@@ -61,6 +61,7 @@ class Schema(BaseModel, InputLimits):
     class_names: Annotated[tuple[str, ...], Field(min_length=2)]
     bounds: tuple[Limit, Limit] | None = None  # hard limits, such as (0, 1) for pixels
     ranges: tuple[tuple[FiniteFloat, ...], tuple[FiniteFloat, ...]] | None = None  # of the training rows
+    states: bool = False  # each row is a pure state, as complex amplitudes
     feature_names: tuple[str, ...] | None = None
     fixed_features: tuple[NonNegativeInt, ...] = ()  # beyond an attacker's reach
 

@@ -38,6 +38,8 @@ class Amplitude(Layered):
                 f"{(schema.n_features - 1).bit_length()} qubits as amplitudes."
             )
         super().__init__(schema, config)
+        if schema.states:
+            self.front = nn.Identity()
         self.weight = nn.Parameter(config.init_scale * torch.rand(self.circuit.n_slots))
 
     def angles(self, features: Tensor) -> Tensor:
@@ -69,6 +71,15 @@ def amplitude(
     Images whose pixels fill the state are encoded as in the paper. A table gets a spare amplitude, and
     so do images of which one is blank.
     """
+    if data.schema.states:
+        n_qubits = data.schema.n_features.bit_length() - 1
+        sizes = {
+            "n_qubits": n_qubits,
+            "n_layers": n_layers,
+            "logit_scale": logit_scale,
+            "init_scale": init_scale,
+        }
+        return Amplitude(data.schema, validated(AmplitudeConfig, **sizes, padding=0))
     n_features, table, front = data.schema.n_features, is_table(data.schema), Scaling(data.schema.n_features)
     front.fit(data)
     blank = (front(data.x_train.flatten(1)) == 0).all(1).nonzero()

@@ -11,6 +11,7 @@ from pydantic_core import to_jsonable_python
 from torch import Tensor, nn
 
 from bulwarq.arguments.settings import Settings, checked
+from bulwarq.arguments.states import as_states
 from bulwarq.arguments.tensors import ArrayLike, as_tensor, check_finite
 from bulwarq.data import Dataset
 from bulwarq.data.dataset import check_training_rows
@@ -91,6 +92,8 @@ class Classifier(nn.Module, Declaring, InputLimits):
     def rows(self, x: ArrayLike) -> Tensor:
         """Check a batch and flatten it, in the model's precision and on its device."""
         rows = self.flattened(x)
+        if self.schema.states:
+            return as_states(rows, "x")
         check_finite(rows, "x")
         return rows
 
@@ -104,6 +107,8 @@ class Classifier(nn.Module, Declaring, InputLimits):
                 f"x has shape {tuple(x.shape)}, but this model takes a batch of shape "
                 f"(rows, {', '.join(map(str, schema.input_shape))})."
             )
+        if schema.states:
+            return x.flatten(1).to(self.like.device, self.like.dtype.to_complex())  # type: ignore[no-any-return]
         if x.is_complex():
             raise InputError(f"x has type {x.dtype}, but this model takes real numbers.")
         return x.flatten(1).to(self.like)  # type: ignore[no-any-return]

@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from bulwarq.arguments.states import in_precision
 from bulwarq.errors import BulwarqError, InputError, UnsupportedError
 from bulwarq.models.model_state import Model
 from bulwarq.models.seeds import seeded
@@ -31,7 +32,7 @@ def checked_output(model: Model, x: Tensor) -> Tensor:
             f"The model returns class numbers, such as {int(output.max())}. Return a score for each "
             "class, or if only the class is known, torch.nn.functional.one_hot(classes, n_classes)."
         )
-    return output.to(x)
+    return in_precision(output, x)
 
 
 def working_type(model: object, x: Tensor) -> Tensor:

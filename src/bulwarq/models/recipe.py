@@ -38,7 +38,7 @@ class StoredThreat(Settings):
 
     model_config = ConfigDict(allow_inf_nan=True, ser_json_inf_nan="strings")
 
-    norm: Literal["linf", "l2"]
+    norm: Literal["linf", "l2", "infidelity"]
     eps: float
     bounds: tuple[Values, Values] | Literal["model"] | None
     scale: Values | None

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import platform
 from functools import cache
 from importlib.metadata import version
@@ -109,7 +110,8 @@ class ThreatRecord(Record):
     @classmethod
     def of(cls, threat: Threat) -> Self:
         """Record a threat that `for_model` returned."""
-        assert isinstance(threat.bounds, tuple)
+        if not isinstance(threat.bounds, tuple):  # an infidelity has none
+            return cls(norm=threat.norm, eps=threat.eps, lower=-math.inf, upper=math.inf, scale=1)
         lower, upper, scale = (
             values[0].item() if (values == values[0]).all() else tuple(values.tolist())
             for values in (*threat.bounds, threat.stretch)

@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bulwarq.arguments.states import as_states, real_rows
 from bulwarq.arguments.tensors import ArrayLike, as_tensor
-from bulwarq.errors import InputError
+from bulwarq.errors import InputError, option
 from bulwarq.threats.balls import Ball, L2Ball, LinfBall
+from bulwarq.threats.fidelity_ball import FidelityBall
 
 
 class InputLimits:
@@ -31,7 +33,7 @@ class Threat:
     The methods take flat rows, [B, features]. With `bounds` left out, call `for_model` first.
     """
 
-    norm: ClassVar[Literal["linf", "l2"]]
+    norm: ClassVar[Literal["linf", "l2", "infidelity"]]
     _ball: ClassVar[type[Ball]]
 
     eps: float
@@ -62,6 +64,11 @@ class Threat:
         The model supplies omitted bounds and the features that no attacker can reach. Rows of `x`
         outside the bounds are refused, since clipping them would change the figures reported.
         """
+        if x.is_complex():
+            raise InputError(
+                f"These inputs are quantum states, and {type(self).__name__} would take them off the unit "
+                "sphere and depend on their global phase. Use Infidelity, as in Infidelity(0.05)."
+            )
         if self.eps > torch.finfo(torch.result_type(x, 1.0)).max:
             raise InputError(f"eps is {self.eps:g}, more than {x.dtype} can hold. Give a smaller one.")
         own = model if isinstance(model, InputLimits) else None
@@ -115,7 +122,38 @@ class L2(Threat):
     _ball = L2Ball
 
 
-NORMS: dict[str, type[Threat]] = {"linf": Linf, "l2": L2}
+class Infidelity(Threat):
+    """Every pure state whose fidelity with the input, |<x|y>|^2, is at least 1 - eps."""
+
+    norm = "infidelity"
+    _ball = FidelityBall
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.eps > 1:
+            raise InputError(f"eps is {self.eps:g}, but an infidelity is at most 1.")
+        if self.scale is not None or not isinstance(self.bounds, str | None):
+            raise InputError("An infidelity takes no bounds= or scale=. Leave them out.")
+
+    def with_eps(self, eps: float) -> Self:
+        return super().with_eps(min(eps, 1))
+
+    def for_model(self, model: object, x: Tensor) -> Self:
+        if not x.is_complex():
+            raise InputError(
+                "Infidelity is a threat to states, and these inputs are real features. If each row is "
+                f"a state, load the data with {option('states', True)}, or give a complex array."
+            )
+        as_states(x, "x")
+        return self
+
+    def around(self, x: Tensor) -> Ball:
+        rows = real_rows(x)
+        ones = rows.new_ones(rows.shape[1])
+        return FidelityBall(rows, rows.new_full((len(rows), 1), self.eps), ones, (-ones, ones))
+
+
+NORMS: dict[str, type[Threat]] = {"linf": Linf, "l2": L2, "infidelity": Infidelity}
 
 
 def check_threat(threat: object) -> None:

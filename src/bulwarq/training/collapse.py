@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from bulwarq.arguments.states import in_precision
 from bulwarq.data import Dataset
 from bulwarq.errors import TrainingError, option
 from bulwarq.models.declaration import class_logits
@@ -76,6 +77,6 @@ def find_collapse(model: nn.Module, data: Dataset, epochs: int | None) -> Collap
 def _answers(model: nn.Module, x: Tensor) -> Tensor:
     """Return the predicted classes, leaving every generator as it was so that no later figure moves."""
     like = max(model.parameters(), key=lambda weight: weight.requires_grad).detach().real
-    x = x.to(like)
+    x = in_precision(x, like)
     with seeded(0, like.device), evaluating(model), shots_from_torch(model):
         return torch.cat([class_logits(model, rows).argmax(1).cpu() for rows in x.split(_ROWS_PER_CALL)])

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from bulwarq.arguments import given
 from bulwarq.arguments.settings import checked
+from bulwarq.arguments.states import in_precision
 from bulwarq.data import Dataset
 from bulwarq.data.dataset import check_training_rows
 from bulwarq.data.schema import check_alike
@@ -84,7 +85,7 @@ def train(
 
     def learn(rows: Tensor, done: float, *, remember: bool) -> float:
         nonlocal sound
-        x, y = data.x_train[rows].to(like), data.y_train[rows].to(like.device)
+        x, y = in_precision(data.x_train[rows], like), data.y_train[rows].to(like.device)
         try:
             loss = _loss(model, declared, defense, x, y, done)
         except InputError:  # a circuit refuses NaN angles before any loss exists

@@ -1,0 +1,49 @@
+"""Pure states as inputs: complex unit vectors, which attacks see as rows of real and imaginary parts."""
+
+import torch
+from torch import Tensor
+
+from bulwarq.arguments.tensors import ArrayLike, as_tensor, check_finite
+from bulwarq.errors import InputError, RowError
+
+NORM_TOLERANCE = 1e-3  # enough for amplitudes that were written with four decimals
+
+
+def as_states(values: ArrayLike, name: str) -> Tensor:
+    """Return complex [rows, 2^n] with the same amplitudes, refusing anything that is not a state per row."""
+    x = as_tensor(values, name)
+    if x.ndim != 2 or x.shape[1] < 2 or x.shape[1].bit_count() != 1:
+        raise InputError(
+            f"{name} has shape {tuple(x.shape)}, but states have the shape (rows, amplitudes), where the "
+            "number of amplitudes is a power of two. Give one state vector per row."
+        )
+    x = x.to(torch.promote_types(x.dtype, torch.complex64))
+    norms = real_rows(x.detach()).square().sum(1).sqrt()
+    if len(wrong := (~((norms - 1).abs() <= NORM_TOLERANCE)).nonzero()):
+        check_finite(x, name)
+        row = int(wrong[0])
+        raise RowError(
+            f"Row {row} of {name} has norm {norms[row]:.6g}, but a state has norm 1. Divide by it."
+        )
+    return x
+
+
+def real_rows(x: Tensor) -> Tensor:
+    """Flatten a batch. A complex number becomes its real part followed by its imaginary part."""
+    return (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).flatten(1)
+
+
+def complex_rows(rows: Tensor) -> Tensor:
+    """Undo `real_rows` for states."""
+    return torch.view_as_complex(rows.contiguous().unflatten(1, (rows.shape[1] // 2, 2)))
+
+
+def shaped_like(rows: Tensor, x: Tensor) -> Tensor:
+    """Undo `real_rows(x)`, for any number of rows and in their own precision."""
+    return complex_rows(rows) if x.is_complex() else rows.reshape(len(rows), *x.shape[1:])
+
+
+def in_precision(x: Tensor, like: Tensor) -> Tensor:
+    """Do as `x.to(like)` does, except that `x` stays real or complex."""
+    real = like.dtype.to_real()
+    return x.to(like.device, real.to_complex() if x.is_complex() else real)

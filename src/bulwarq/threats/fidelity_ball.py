@@ -1,0 +1,75 @@
+"""The pure states within a given infidelity of each row."""
+
+import torch
+from torch import Tensor
+
+from bulwarq.arguments.states import complex_rows, real_rows
+from bulwarq.threats.balls import Ball
+
+
+class FidelityBall(Ball):
+    """Rows hold real and imaginary parts in turn, and `radius` is an infidelity.
+
+    A state in the ball is cos(t) centre + sin(t) v, for a unit v orthogonal to the centre and sin(t)^2 up to
+    the radius. Every point that is returned has that form, so it has the centre's global phase.
+    """
+
+    @property
+    def angle(self) -> Tensor:
+        """The largest t, less what rounding the amplitudes could add."""
+        return (self.radius.double().clamp(max=1).sqrt().asin() - torch.finfo(self.centre.dtype).eps).clamp(
+            min=0
+        )
+
+    def project(self, points: Tensor) -> Tensor:
+        overlap, rest = _split(points, self.centre)
+        phase = torch.where(overlap == 0, 1, overlap.sgn())
+        return self._rotated(rest / phase, torch.atan2(_norm(rest), overlap.abs()).minimum(self.angle))
+
+    def furthest(self, gradient: Tensor) -> Tensor:
+        return self._rotated(_split(gradient, self.centre)[1], self.angle)
+
+    def direction(self, gradient: Tensor) -> Tensor:
+        return real_rows(_unit(complex_rows(gradient.double()))).to(gradient)
+
+    def step(self, points: Tensor, gradient: Tensor, size: Tensor | float) -> Tensor:
+        """A step as large as the radius is as long as the way from the centre to the edge."""
+        length = (size / self.radius).nan_to_num(0, 0, 0) * self.angle
+        return self.project(points + real_rows(length * _unit(_split(gradient, points)[1])))
+
+    def sample(self, generator: torch.Generator | None = None) -> Tensor:
+        noise = torch.randn(self.centre.shape, generator=generator).to(self.centre)
+        # Among evenly drawn states of d amplitudes, the infidelity has the distribution function s^(d - 1).
+        depth = torch.rand(self.radius.shape, generator=generator).to(self.centre) ** (
+            1 / (noise.shape[1] - 2)
+        )
+        return self._rotated(_split(noise, self.centre)[1], (depth * self.angle.sin()).asin())
+
+    def distance(self, points: Tensor) -> Tensor:
+        overlap, rest = _split(points, self.centre)
+        return torch.atan2(_norm(rest), overlap.abs()).sin().square()[:, 0].to(points)
+
+    def _size(self, step: Tensor) -> Tensor:
+        return self.distance(self.centre + step)
+
+    def _rotated(self, towards: Tensor, angle: Tensor) -> Tensor:
+        centre = _unit(complex_rows(self.centre.double()))
+        # Where `towards` is only rounding, it is not orthogonal to the centre until it is made so again.
+        towards = _unit(_split(real_rows(_unit(towards)), self.centre)[1])
+        moved = real_rows(_unit(angle.cos() * centre + angle.sin() * towards)).to(self.centre)
+        return moved.where(angle > 0, self.centre)
+
+
+def _split(rows: Tensor, along: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each row's overlap with the state `along`, and its part orthogonal to that, in complex128."""
+    vectors, state = complex_rows(rows.double()), _unit(complex_rows(along.double()))
+    overlap = (state.conj() * vectors).sum(1, keepdim=True)
+    return overlap, vectors - overlap * state
+
+
+def _norm(vectors: Tensor) -> Tensor:
+    return real_rows(vectors).square().sum(1, keepdim=True).sqrt()
+
+
+def _unit(vectors: Tensor) -> Tensor:
+    return vectors / _norm(vectors).clamp(min=torch.finfo(torch.float64).tiny)
