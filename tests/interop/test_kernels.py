@@ -291,3 +291,13 @@ def test_squlearns_qsvc_imports_with_its_kernels_parameters():
     encoding = squlearn.encoding_circuit.ChebyshevPQC(num_qubits=2, num_layers=1)
     svm = squlearn.kernel.QSVC(squlearn.kernel.FidelityKernel(encoding, squlearn.Executor())).fit(X / 2, Y)
     assert_same_decisions(imported(svm, X / 2), svm, UNSEEN[:6] / 2)
+
+
+def test_a_predict_of_ones_own_decides_even_where_no_given_row_shows_it():
+    class Cautious(QSVC):
+        def predict(self, x):
+            return (self.decision_function(x) > 1e-3).astype(int)
+
+    source = Cautious(quantum_kernel=statevector_kernel()).fit(X, Y)
+    assert np.array_equal(source.predict(X), QSVC.predict(source, X))
+    assert "replaces its library's predict" in bq.import_model(source, X).declaration().untraced

@@ -293,3 +293,10 @@ def test_the_steps_of_a_zz_map_do_not_grow_with_its_qubits():
         return len(bq.from_qiskit(features, inputs=features.parameters).config.steps)
 
     assert n_steps(6) == n_steps(2) <= 5
+
+
+def test_a_classifier_whose_predict_was_replaced_is_refused():
+    source = vqc(TWO)
+    source.predict = lambda x: (source.predict_proba(x)[:, 1] > 0.501).astype(int)
+    with pytest.raises(UnsupportedError, match="replaces its library's predict"):
+        bq.from_qiskit(source, X)

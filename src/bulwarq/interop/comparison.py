@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ _TOLERANCES = {torch.float32: 5e-4, torch.float64: 1e-5}  # times the size of th
 _FEWEST_CHECKS = 3
 _PREDICTED_ROWS = 32
 _DRAWS, _DEVIATIONS = 32, 5  # of shot noise
+_LIBRARIES = "sklearn", "qiskit_machine_learning", "squlearn"
 
 
 def check_outputs(model: Imported, source: Source, reading: Reading) -> None:
@@ -49,6 +51,14 @@ def check_outputs(model: Imported, source: Source, reading: Reading) -> None:
             "This model's answer for a row depends on the other rows of its batch, as with x.mean(0) or "
             "x / x.max(), so it has no one answer to audit. Store such statistics as constants, or take "
             "them along the row, as in x.amax(-1, keepdim=True)."
+        )
+
+
+def check_stock_predict(estimator: Any) -> None:
+    """Refuse a `predict` of the user's own. Rows cannot vouch for it, since it may differ only near a tie."""
+    if str(getattr(estimator.predict, "__module__", "")).partition(".")[0] not in _LIBRARIES:
+        raise UnsupportedError(
+            f"This {type(estimator).__name__} replaces its library's predict, so its rule is unknown."
         )
 
 

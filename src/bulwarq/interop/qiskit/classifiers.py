@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bulwarq.errors import InputError, UnsupportedError
+from bulwarq.interop.comparison import check_stock_predict
 from bulwarq.interop.qiskit.network import one_row
 from bulwarq.interop.qiskit.qnn import read_qnn
 from bulwarq.interop.sources import DecisionRule, Source
@@ -21,6 +22,7 @@ def classifier_source(estimator: Any) -> Source:
     name, network = type(estimator).__name__, estimator.neural_network
     if estimator._fit_result is None:
         raise InputError(f"This {name} is not fitted, so it has no weights. Call its fit first.")
+    check_stock_predict(estimator)
     qnn, (n_outputs,) = read_qnn(network), network.output_shape
     weights = torch.tensor(estimator.weights, dtype=torch.float64).flatten()
     labels = _encoded_labels(estimator._target_encoder)

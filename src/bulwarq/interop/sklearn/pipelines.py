@@ -10,16 +10,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bulwarq.errors import InputError, UnsupportedError
-from bulwarq.interop.sklearn.transformers import is_stock, transformed
+from bulwarq.errors import InputError
+from bulwarq.interop.comparison import check_stock_predict
+from bulwarq.interop.sklearn.transformers import transformed
 from bulwarq.interop.sources import Source
 
 
 def pipeline_source(estimator: Any, source_of: Callable[[Any], Source]) -> Source:
     """Describe a `Pipeline` or a search. The weights are the last step's, and the other steps stay fixed."""
     name = type(estimator).__name__
-    if not is_stock(estimator.predict):
-        raise UnsupportedError(f"{name} replaces scikit-learn's predict, so its rule is unknown.")
+    check_stock_predict(estimator)
     if not hasattr(estimator, "steps"):
         if not hasattr(estimator, "best_estimator_"):
             raise InputError(f"This {name} is not fitted. Call its fit first, with refit=True.")

@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bulwarq.errors import InputError, UnsupportedError
+from bulwarq.interop.comparison import check_stock_predict
 from bulwarq.interop.sklearn.kernels import Kernel, Rows, callable_kernel
 from bulwarq.interop.sklearn.votes import vote_margins
 from bulwarq.interop.sources import DecisionRule, Source
@@ -31,6 +32,7 @@ def svm_source(estimator: Any) -> Source:
     name, is_pegasos = type(estimator).__name__, hasattr(estimator, "num_steps")
     if getattr(estimator, "_alphas" if is_pegasos else "support_", None) is None:
         raise InputError(f"This {name} is not fitted. Call its fit first.")
+    check_stock_predict(estimator)
     if is_pegasos:
         function = "precomputed" if estimator.precomputed else estimator.quantum_kernel.evaluate
     else:

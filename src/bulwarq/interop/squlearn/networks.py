@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bulwarq.errors import InputError, UnsupportedError
+from bulwarq.interop.comparison import check_stock_predict
 from bulwarq.interop.qiskit.network import Network, as_value_error, evaluated, one_row
 from bulwarq.interop.sources import DecisionRule, Source
 from bulwarq.interop.squlearn.circuits import (
@@ -27,6 +28,7 @@ _EXACT_EXECUTORS = {"qiskit": "statevector_simulator", "pennylane": "pennylane",
 def network_source(estimator: Any) -> Source:
     """Describe a fitted classifier by its expectation values, before its sigmoid or softmax."""
     _check_classifier(estimator)
+    check_stock_predict(estimator)
     n_inputs, classes = len(estimator._qnn.features), list(estimator._label_binarizer.classes_)
     local, executor = _local_copy(estimator, n_inputs), estimator.executor
     param, param_op = (torch.tensor(array, dtype=torch.float64) for array in (local.param, local.param_op))
