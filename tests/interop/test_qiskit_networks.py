@@ -300,3 +300,13 @@ def test_a_classifier_whose_predict_was_replaced_is_refused():
     source.predict = lambda x: (source.predict_proba(x)[:, 1] > 0.501).astype(int)
     with pytest.raises(UnsupportedError, match="replaces its library's predict"):
         bq.from_qiskit(source, X)
+
+
+@pytest.mark.parametrize("estimator", [StatevectorEstimator, aer.EstimatorV2])
+def test_a_small_observable_is_as_noisy_at_the_recorded_shots_as_in_its_source(estimator):
+    observable = SparsePauliOp(["IIZ", "III"], [0.1, 2])
+    network = EstimatorQNN(**parts(), observables=observable, estimator=estimator())
+    model = bq.from_qiskit(network, weights=WEIGHTS)
+    row = X[model(X).sub(2).abs().argmin()]  # where Z is near 0, and its shots are at their noisiest
+    view = model.on(bq.Simulator(shots=model.declaration().source_shots, seed=0))
+    assert view(np.tile(row, (500, 1))).std().item() == pytest.approx(network.default_precision, rel=0.15)

@@ -49,6 +49,11 @@ def is_exact(primitive: Any) -> bool:
     return bool(_setting(primitive, "_exact_mode"))
 
 
+def adds_gaussian_noise(estimator: Any) -> bool:
+    """A simulating estimator takes no shots, but adds noise of its precision to each exact value."""
+    return isinstance(estimator, StatevectorEstimator) or type(estimator).__module__.startswith("qiskit_aer.")
+
+
 def check_noiseless(primitive: Any) -> None:
     """Refuse simulated noise, since an exact import would be another classifier."""
     backend = _setting(primitive, "_backend")

@@ -17,7 +17,13 @@ from bulwarq.backends import Backend
 from bulwarq.backends.outcomes import outcome_probabilities
 from bulwarq.errors import LimitError, UnsupportedError
 from bulwarq.interop.qiskit.network import Network, Weights, as_value_error, unmeasured
-from bulwarq.interop.qiskit.primitives import STATEVECTOR_PRIMITIVES, check_noiseless, is_exact, shots_of
+from bulwarq.interop.qiskit.primitives import (
+    STATEVECTOR_PRIMITIVES,
+    adds_gaussian_noise,
+    check_noiseless,
+    is_exact,
+    shots_of,
+)
 from bulwarq.models.outputs import PROBABILITIES, Outputs
 
 with needs_extra("qiskit"):
@@ -82,7 +88,6 @@ class _EstimatorQnn(Qnn):
         from qiskit_machine_learning.primitives import QMLEstimator
 
         super().__init__(qnn, "estimator")
-        self.shots = shots_of(qnn.estimator, qnn.default_precision)
         # An estimator reads labels in Qiskit's order, and may be given them with coefficients in a dict.
         terms = [{o: 1} if isinstance(o, str) else o for o in qnn.observables]
         observables = [SparsePauliOp.from_list(o.items()) if isinstance(o, dict) else o for o in terms]
@@ -96,6 +101,11 @@ class _EstimatorQnn(Qnn):
             observables = [SparsePauliOp.from_sparse_list(each, len(kept)) for each in sums]
             circuit = _narrowed(circuit, kept)
         self.network = _network(circuit, observables)
+        self.shots = shots_of(qnn.estimator, qnn.default_precision)
+        if self.shots and adds_gaussian_noise(qnn.estimator):
+            # Shot noise shrinks with an observable's coefficients, and this noise does not.
+            sizes = [sum(c**2 for s, c in terms.items() if s.strip("I")) for terms in self.network.sums]
+            self.shots = max(1, round(self.shots * min([1, *filter(None, sizes)])))
         self._exact._circuit, self._exact._observables = unmeasured(circuit), observables
         self._exact.estimator, self._exact._default_precision = QMLEstimator(), 0.0
 
