@@ -74,6 +74,7 @@ def test_an_estimators_labels_are_put_in_the_order_of_the_data():
         (["a", "b"], [0.0, 1.0], [0, 1]),
         (["a", "b"], np.array([1, -1]), [1, 0]),
         (["b", "a"], np.array(["a", "b"]), [1, 0]),
+        (["0", "1"], np.array([True, False]), [1, 0]),
         (["1", "0"], [0, 1], "two ways"),
         (["a", "b"], [3, 5], "do not match"),
         (["a", "b"], [0, 1, 2], "do not match"),

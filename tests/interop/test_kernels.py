@@ -301,3 +301,15 @@ def test_a_predict_of_ones_own_decides_even_where_no_given_row_shows_it():
     source = Cautious(quantum_kernel=statevector_kernel()).fit(X, Y)
     assert np.array_equal(source.predict(X), QSVC.predict(source, X))
     assert "replaces its library's predict" in bq.import_model(source, X).declaration().untraced
+
+
+@pytest.mark.parametrize("kernel", [statevector_kernel().evaluate, "rbf"], ids=["imported", "as it is"])
+def test_numbers_that_stand_for_names_out_of_sorted_order_stop_the_import(kernel, tmp_path):
+    x = np.linspace(0, 1.5, 60)[:, None].repeat(2, 1) + UNSEEN[:60] / 50
+    kind = np.repeat(["a", "b", "c"], 20)
+    pd.DataFrame({"u": x[:, 0], "v": x[:, 1], "kind": kind}).to_csv(tmp_path / "rows.csv", index=False)
+    data = bq.load_data(tmp_path / "rows.csv", label="kind")
+    sorted_order, other = (SVC(kernel=kernel).fit(x[::4], np.repeat(y, 5)) for y in ([0, 1, 2], [0, 2, 1]))
+    assert bq.import_model(sorted_order, data).declaration().class_names == ("a", "b", "c")
+    with pytest.raises(InputError, match="'b' would be 1, but the model gives such rows 2"):
+        bq.import_model(other, data)

@@ -45,10 +45,10 @@ class Predictor(nn.Module):
         self._flat = rows.ndim > 2 and not self._runs("predict", rows)
         seen = self._labels(rows)
         own = getattr(estimator, "classes_", None)
-        self._names = _likely_classes(seen, schema) if own is None else label_names(list(own))
-        by_label = range(len(self._names)) if own is None else np.argsort(own).tolist()
-        self._order = class_order(self._names, schema) if schema else list(by_label)
-        self.class_names = schema.class_names if schema else tuple(self._names[i] for i in self._order)
+        self.labels = _likely_classes(seen, schema) if own is None else label_names(list(own))
+        by_label = range(len(self.labels)) if own is None else np.argsort(own).tolist()
+        self._order = class_order(self.labels, schema) if schema else list(by_label)
+        self.class_names = schema.class_names if schema else tuple(self.labels[i] for i in self._order)
         places = self._places(seen)
         self._method = next((method for method in _AS_LOGITS if self._guides(method, rows, places)), None)
 
@@ -96,11 +96,11 @@ class Predictor(nn.Module):
         return label_names([own[place] for place in predicted.argmax(1).tolist()])
 
     def _places(self, labels: list[str]) -> Tensor:
-        place = {self._names[own]: ours for ours, own in enumerate(self._order)}
+        place = {self.labels[own]: ours for ours, own in enumerate(self._order)}
         if unknown := set(labels) - place.keys():
             raise BulwarqError(
                 f"The model predicts {min(unknown)!r}, which is not among its classes, "
-                f"{listed(self._names)}. Set its classes_ to all the labels that it can give."
+                f"{listed(self.labels)}. Set its classes_ to all the labels that it can give."
             )
         return torch.tensor([place[label] for label in labels], device="cpu")
 

@@ -13,7 +13,7 @@ from bulwarq.data import Dataset, Schema
 from bulwarq.data.dataset import as_limits
 from bulwarq.data.names import as_names, listed, numbered
 from bulwarq.errors import BulwarqError, InputError, UnsupportedError, option
-from bulwarq.interop.classes import class_order, label_names
+from bulwarq.interop.classes import check_class_order, class_order, label_names
 from bulwarq.interop.comparison import check_outputs, check_verdicts
 from bulwarq.interop.examples import Example, choose_reading, flat_output
 from bulwarq.interop.imported import Imported, ImportedConfig, Origin
@@ -68,6 +68,7 @@ def import_source(
         model.outputs = outputs
         if source.rule:
             check_verdicts(model, source.rule, order or list(range(model.schema.n_classes)), reading.rows)
+            check_class_order(model, source.rule.classes, example)
         check_threshold_on(model, outputs, example)
         return model
 

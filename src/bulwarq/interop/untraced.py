@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from bulwarq.arguments.tensors import ArrayLike, as_tensor, check_finite
 from bulwarq.data import Dataset, Schema
 from bulwarq.errors import InputError, UnsupportedError
+from bulwarq.interop.classes import check_class_order
 from bulwarq.interop.examples import example_rows
 from bulwarq.interop.functions import Function
 from bulwarq.interop.libraries import is_estimator, write_back
@@ -115,6 +116,8 @@ def untraced(
                 module.keep_trainable()
                 model.outputs = outputs
             check_threshold_on(model, outputs, data)
+            if isinstance(module, Predictor):
+                check_class_order(model, module.labels, data)
     return model
 
 
