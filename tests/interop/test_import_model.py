@@ -182,3 +182,21 @@ def test_an_error_shows_the_sources_own_exception_and_not_only_that_of_a_batch()
 
     with pytest.raises(InputError, match=r"as one sample, it raises AttributeError.*removed_in_this_version"):
         bq.from_pennylane(classifier, DATA)
+
+
+def audit_at(shots):
+    model = import_source(replace(source_of(Cosine()), shots=lambda: shots), DATA)
+    return bq.audit(model, DATA, bq.Linf(0.005), theft=False)
+
+
+def test_a_model_that_is_safe_only_with_exact_values_is_not_called_safe():
+    assert audit_at(None).answers[0].tone == "good"
+    answer = audit_at(3).answers[0]
+    assert (answer.word, answer.tone, answer.step.code) == ("Yes, at its shots.", "bad", "shots")
+
+
+def test_the_suggested_threshold_holds_at_the_shots_of_the_source():
+    audit = audit_at(300)
+    assert audit.at_source_shots.proof.certified_accuracy < 0.93 < audit.certified_accuracy
+    least = audit.answers[0].step.command.partition("min_certified_accuracy=")[2].rstrip(")")
+    audit.require(min_certified_accuracy=float(least))

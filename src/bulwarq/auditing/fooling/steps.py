@@ -3,7 +3,8 @@
 from pathlib import PurePath
 
 from bulwarq.auditing.commands import command, new_model, python, training, unused_name
-from bulwarq.auditing.fooling.thresholds import safe_threshold
+from bulwarq.auditing.fooling.thresholds import Accuracy, safe_threshold
+from bulwarq.output.text import counted
 from bulwarq.results.audit import AuditRecord, Robustness
 from bulwarq.results.finding import Finding, advice
 
@@ -75,9 +76,20 @@ def prove(audit: AuditRecord, result: Robustness) -> Finding:
     return training(audit, "prove", action, new_model("train", run, "certified", *options))
 
 
+def more_shots(audit: AuditRecord) -> Finding:
+    return advice(
+        "shots",
+        f"What holds for exact values does not hold at {counted(audit.model.source_shots or 0, 'shot')}. "
+        "Give your model more shots, then audit it afresh.",
+    )
+
+
 def guard(audit: AuditRecord, result: Robustness, opening: str) -> Finding:
     action, run = f"{opening} make your tests fail if it slips.", audit.invocation
-    least = f"{safe_threshold(result, audit.data):g}"
+    sampled = getattr(audit, "at_source_shots", None) or result  # a threshold must hold for both
+    if sampled is not result and 2 * Accuracy.certified(sampled).judged < Accuracy.certified(result).judged:
+        return more_shots(audit)
+    least = f"{min(safe_threshold(each, audit.data) for each in (result, sampled)):g}"
     if run is None:
         code = f"bq.audit(model, data, threat{_told(audit)}, theft=False)"
         code += f".require(min_certified_accuracy={least})"

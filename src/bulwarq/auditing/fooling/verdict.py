@@ -102,13 +102,23 @@ def answer(result: Robustness, audit: AuditRecord) -> Answer:
             "Cannot tell.", "unknown", f"{doubts} {reason}", step=advice("evidence", gaps[0].action)
         )
     reason, step = f"{reason} {doubts}".strip(), _remedy(result, before, audit, sure=not gaps)
+    sampled = getattr(audit, "at_source_shots", None)
+    if sampled and often == "rarely" and _suffers_from_shots(result, sampled):
+        return verdict("Yes, at its shots.", "bad", reason, step=steps.more_shots(audit))
     if not rows.fooled:
         word = "Not by these attacks." if rows.unbroken else "Not on these rows."
+        if sampled and tally(sampled).fooled:
+            return verdict("Rarely, at its shots.", "mixed", reason, step=step)
         return verdict(word, "mixed" if evaluation.warnings else "good", reason, step=step)
     word = f"Yes, {often}."
     if before and tally(before).fooled and (earlier := frequency(before.evaluation)) != often:
         word = f"{earlier.capitalize()} before; now {often}."
     return verdict(word, "mixed" if often == "rarely" else "bad", reason, step=step)
+
+
+def _suffers_from_shots(exact: Robustness, sampled: Robustness) -> bool:
+    """Say whether more than a few of the rows that withstand the attacks do so only with exact values."""
+    return Accuracy.robust(sampled).judged < (1 - _RARELY) * Accuracy.robust(exact).judged
 
 
 def _remedy(result: Robustness, before: Robustness | None, audit: AuditRecord, *, sure: bool) -> Finding:
@@ -154,9 +164,10 @@ def _under_attack(result: Robustness, before: Robustness | None, audit: AuditRec
             f"{counted(worst.n_samples, 'row')} {_change(worst.clean_accuracy, worst.robust_accuracy)}."
         ]
     for sampled in _at_source_shots(audit).values():
+        proved = f", and {percent(Accuracy.certified(sampled).overall)} is proved" if rows.proved else ""
         sentences += [
             f"At the {audit.model.source_shots:,} shots of its source, accuracy "
-            f"{_overall_change(sampled.evaluation)}."
+            f"{_overall_change(sampled.evaluation)}{proved}."
         ]
     if found := evaluation.warnings:
         sentences += [f"Read the {counted(len(found), 'warning')} below before you rely on this."]
