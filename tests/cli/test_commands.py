@@ -255,8 +255,9 @@ def build():
     )
     words = "audit", "mine.py:build", "iris", "--classes", "setosa,versicolor", "--eps", 0.4, *QUICK
     assert "--threshold 0.5" in refused(*words)
-    bulwarq(*words, "--threshold", 0.5)
+    bulwarq(*words, "--threshold", 0.5, "--seed", 3)
     audit = report()
+    assert "--seed 3" in audit.answers[0].step.command  # or it would train on the rows just tested
     assert audit.model.source == "classifier"
     assert audit.clean_accuracy > 0.9
     bulwarq(*shlex.split(audit.answers[0].step.command)[1:], "--epochs", 2)

@@ -117,7 +117,9 @@ def audit(
     result = bq.audit(
         views[0], dataset, threat, before=views[1] if before else None, only=sections, seed=seed
     )
-    run = invocation(model, data, dataset.schema, reading, threshold, eps=eps, norm=norm)
+    # A model of one's own does not remember its split, so the next command needs the seed that made it.
+    importing = given(threshold=threshold, seed=seed if own[0] and seed else None)
+    run = invocation(model, data, dataset.schema, reading, importing, eps=eps, norm=norm)
     result = result.model_copy(update={"invocation": run})
     show_audit(result, result.save(out), guarded=min_certified_accuracy is not None)
     for view in views:

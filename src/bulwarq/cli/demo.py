@@ -54,7 +54,7 @@ def demo(
     say("3/4 Attacking each afresh.")
     result = bq.audit(hardened, dataset, threat, before=plain, theft=False, seed=seed)
     say("4/4 Trying to steal an unprotected, a STIQ and a sealed model of handwritten digits.")
-    run = invocation(str(hardened_file), data, dataset.schema, reading, None, eps=eps)
+    run = invocation(str(hardened_file), data, dataset.schema, reading, {}, eps=eps)
     result = result.model_copy(update={"theft": _theft_half(seed), "no_theft": None, "invocation": run})
     with all_or_none():
         bq.save(plain, plain_file)

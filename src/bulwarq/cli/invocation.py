@@ -14,7 +14,7 @@ def invocation(
     source: str,
     schema: Schema,
     reading: dict[str, Any],
-    threshold: float | None,
+    importing: dict[str, Any],
     **threat: object,
 ) -> Invocation:
     """`reading` holds the data options that were typed. `schema` supplies those that a model remembers."""
@@ -22,7 +22,7 @@ def invocation(
         model=visible(model),
         data=(visible(source), *typed(**reading)),
         new_data=(visible(source), *typed(**reading | _remembered(schema))),
-        importing=typed(threshold=threshold),
+        importing=typed(**importing),
         threat=typed(**threat),
     )
 
