@@ -10,6 +10,7 @@ import numpy as np
 
 from bulwarq.data.labels import Labels
 from bulwarq.data.samples import Samples
+from bulwarq.data.spin_chains import CHAINS, phase_samples
 from bulwarq.errors import FileError
 from bulwarq.output.files import cache_folder, write_atomically
 
@@ -72,7 +73,11 @@ def _cached_arrays(name: str) -> dict[str, Any]:
     return arrays
 
 
-BUNDLED: dict[str, Callable[[], Samples]] = {"symbols": _symbols} | {
-    name.replace("_", "-"): partial(_from_sklearn, name)
-    for name in ("digits", "iris", "wine", "breast_cancer")
+BUNDLED: dict[str, Callable[[], Samples]] = {
+    "symbols": _symbols,
+    **{
+        name.replace("_", "-"): partial(_from_sklearn, name)
+        for name in ("digits", "iris", "wine", "breast_cancer")
+    },
+    **{name: partial(phase_samples, chain) for name, chain in CHAINS.items()},
 }

@@ -66,6 +66,13 @@ def _as_images(table: Samples, schema: Schema) -> Samples:
 
 def _shaped(samples: Samples, schema: Schema, name: str) -> Samples:
     """Take arrays to be the model's features already, or else images to resize as its training ones were."""
+    if schema.states:
+        samples = samples.as_states(name)
+    elif samples.holds_states:
+        raise InputError(
+            f"{name} holds complex numbers, but the model takes real features. Give data like its own, "
+            "or train a new model on the states."
+        )
     if (source := schema.source_shape) and samples.x.shape[1:] in (source, (source[-1], *source[:-1])):
         samples = resized(samples, schema.input_shape[-2:], name)
     shape, wanted = samples.x.shape[1:], schema.input_shape

@@ -85,9 +85,7 @@ class Dataset:
             class_names=class_names,
             class_numbers=range(len(class_names)),
             bounds=as_limits(bounds, train.shape[1:]),
-            ranges=[
-                side.flatten().tolist() for side in torch.aminmax(train.abs() if states else train, dim=0)
-            ],
+            ranges=[side.flatten().tolist() for side in _ranges(train)],
             states=states,
             feature_names=names,
             keeps_accents=True,
@@ -104,10 +102,13 @@ class Dataset:
 
     @property
     def ranges(self) -> tuple[Tensor, Tensor]:
-        """The lowest and highest value of each feature in the training rows, each shaped like a row."""
-        sides = self.schema.ranges or torch.aminmax(self.x_train, dim=0)
+        """The lowest and highest value of each feature in the training rows, each shaped like a row.
+
+        For states, the values are the sizes of the amplitudes.
+        """
+        sides = self.schema.ranges or _ranges(self.x_train)
         lowest, highest = (
-            torch.as_tensor(side).to(self.x_test).reshape(self.schema.input_shape) for side in sides
+            torch.as_tensor(side).to(self.x_test.real).reshape(self.schema.input_shape) for side in sides
         )
         return lowest, highest
 
@@ -151,6 +152,10 @@ def check_bounds(x: Tensor, schema: Schema, name: str) -> None:
             f"Feature {feature} of row {row} of {name} is {rows[row, feature]:.8g}, outside the bounds "
             f"[{lower[feature]:g}, {upper[feature]:g}]. Rescale the data, or give the true bounds."
         )
+
+
+def _ranges(x: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.aminmax(x.abs() if x.is_complex() else x, dim=0)
 
 
 def _inputs(values: ArrayLike, name: str) -> Tensor:

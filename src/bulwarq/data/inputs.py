@@ -90,6 +90,8 @@ class _TrainingRange:
 
     def inspected(self, x: NDArray[np.float32]) -> NDArray[np.float32]:
         """Count the far rows of a chunk. Fill the gaps for which the model has no rule of its own."""
+        if x.dtype.kind == "c":  # states have been checked, and have no units to get wrong
+            return x
         rows = x.reshape(len(x), -1)
         if (gaps := ~np.isfinite(rows)).any():
             rows = np.where(gaps, self._middle.astype(np.float32), rows)

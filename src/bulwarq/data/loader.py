@@ -24,7 +24,7 @@ from bulwarq.data.readers.images import Images
 from bulwarq.data.samples import PIXELS, Mask, Samples
 from bulwarq.data.schema import Schema
 from bulwarq.data.sources import Source, open_source, source_name
-from bulwarq.errors import InputError
+from bulwarq.errors import InputError, option
 
 
 class _Size(Settings):
@@ -45,6 +45,7 @@ def load_data(
     decimal: DecimalMark | None = None,
     encoding: str | None = None,
     image_size: int | tuple[int, int] | None = None,
+    states: bool = False,
     like: Schema | None = None,
 ) -> Dataset:
     """Read a data set for training. Its `notes` say what was decided or changed on the way.
@@ -58,6 +59,8 @@ def load_data(
     `classes` keeps only those classes, in that order. `decimal` is "." or ",", for a table that does not
     show which it uses. `encoding` is that of a text file, if not UTF-8. `image_size` is (height, width).
 
+    With `states`, each row holds the amplitudes of a pure state. Complex arrays are states in any case.
+
     To train a model further, pass its schema as `like`. No row that it was trained on is then held out.
     """
     sides = (image_size, image_size) if isinstance(image_size, Integral) else image_size
@@ -65,7 +68,11 @@ def load_data(
     expected = [label] if isinstance(label, str) and not label.lstrip("-").isdecimal() else []
     reading = ReadOptions(label, as_keys(ignore), as_keys(keep), decimal, encoding, expected)
     if like is None:
-        samples = _new_samples(source, reading, classes, size)
+        samples = _new_samples(source, reading, classes, size, states)
+    elif states and not like.states:
+        raise InputError(
+            f"The model was not trained on states. Leave out {option('states', True)}, or train a new model."
+        )
     elif classes is None and image_size is None:
         samples = labelled_like(source, like, reading, for_training=True)
     else:
@@ -110,18 +117,23 @@ def load_audit_data(
 
 
 def _new_samples(
-    source: Source, options: ReadOptions, classes: Keys | None, size: tuple[int, int] | None
+    source: Source, options: ReadOptions, classes: Keys | None, size: tuple[int, int] | None, states: bool
 ) -> Samples:
     opened, name = open_source(source, options), source_name(source)
     if isinstance(opened, Samples | Images):
         options.refuse_columns(name)
         samples = opened.labelled(None, size) if isinstance(opened, Images) else opened
-        check_resolutions(samples.x, name)
+        if states or samples.holds_states:
+            samples = samples.as_states(name)
+        else:
+            check_resolutions(samples.x, name)
     else:
         from bulwarq.data.tables.selection import select
 
         samples = select(opened, options)
         samples = samples if options.keep and not size else table_images(samples, size)
+    if size and samples.holds_states:
+        raise InputError(f"{name} holds states, which are never resized. Leave out {option('image_size')}.")
     if size:
         samples = resized(samples, size, name)
     labels = samples.require_labels(name)
@@ -138,7 +150,8 @@ def _new_samples(
 
 
 def _fitted(samples: Samples, labels: Labels, train: Mask, pixels: bool, *, class_subset: bool) -> Schema:
-    columns = fit_columns(samples, train) if samples.names else ()
+    states = samples.holds_states  # whose columns have no rule for an empty cell
+    columns = fit_columns(samples, train) if samples.names and not states else ()
     names = [name for column in columns for name in column.feature_names if not samples.source_shape]
     unsigned = columns and samples.source_shape and samples.x.min() >= 0  # pixels whose white is unknown
     return validated(
@@ -148,7 +161,8 @@ def _fitted(samples: Samples, labels: Labels, train: Mask, pixels: bool, *, clas
         class_numbers=labels.numbers,
         class_subset=class_subset,
         bounds=PIXELS if pixels else (0, math.inf) if unsigned else None,
-        feature_names=names or None,
+        states=states,
+        feature_names=(samples.names if states else names) or None,
         columns=columns,
         header=samples.header,
         kept=samples.kept,
@@ -164,6 +178,10 @@ def _encoded(samples: Samples, schema: Schema, fixed: Keys, name: str) -> tuple[
     check_finite(x, name)
     check_bounds(x, schema, name)
     notes = [*samples.notes, *encoder.notes()]
+    if schema.states:
+        if as_keys(fixed):
+            raise InputError(f"A threat moves all the amplitudes of a state. Leave out {option('fixed')}.")
+        return x, schema, notes
     names = schema.feature_names or numbered(schema.n_features)
     if schema.columns and schema.source_shape in (None, schema.input_shape):
         marked = {schema.header[place] for place in places(fixed, schema.header, "column")}

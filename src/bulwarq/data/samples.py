@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from bulwarq.arguments.states import as_states
 from bulwarq.data.labels import Labels
 from bulwarq.errors import InputError
 
@@ -17,7 +18,10 @@ PIXELS = (0.0, 1.0)
 
 @dataclass(frozen=True)
 class Samples:
-    """`x` is [rows, ...]. A table has NaN for an empty cell, and an index into `levels` for text."""
+    """`x` is [rows, ...], and complex if and only if the rows are states.
+
+    A table has NaN for an empty cell, and an index into `levels` for text.
+    """
 
     x: NDArray[Any]
     labels: Labels | None = None
@@ -64,8 +68,25 @@ class Samples:
         """Whether these are images, in bytes or within [0, 1]."""
         return self.x.ndim > 2 and (self.x.dtype == np.uint8 or 0 <= self.x.min() <= self.x.max() <= 1)
 
+    @property
+    def holds_states(self) -> bool:
+        return self.x.dtype.kind == "c"
+
+    def as_states(self, name: str) -> Self:
+        """Return `x` in complex64, refusing a row that is not a state."""
+        with np.errstate(over="ignore"):
+            x = np.require(self.x, np.complex64, ["C", "W"])
+        if (test := self.own_test) is None:
+            as_states(x, name)
+        else:  # the user counts the rows of each part from its start
+            as_states(x[~test], f"the training part of {name}")
+            as_states(x[test], f"the test part of {name}")
+        return replace(self, x=x)
+
     def as_floats(self, *, pixels: bool) -> Self:
-        """Return `x` in float32, with the bytes of `pixels` brought to [0, 1]."""
+        """Return `x` in float32, with the bytes of `pixels` brought to [0, 1]. States stay as they are."""
+        if self.holds_states:
+            return self
         with np.errstate(over="ignore"):  # infinities are refused later, by row
             x = self.x.astype(np.float32, order="C", copy=False)
         if pixels and self.x.dtype == np.uint8 and self.x.max(initial=0) > 1:

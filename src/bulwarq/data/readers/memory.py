@@ -61,7 +61,7 @@ def _from_torch(dataset: Any) -> Samples:
 def as_array(values: Any, name: str) -> NDArray[Any]:
     if isinstance(values, torch.Tensor):
         values = as_tensor(values, name).detach().cpu()
-        values = (values.float() if values.is_floating_point() else values).numpy()
+        values = (values.float() if values.is_floating_point() else values).numpy(force=True)
     try:
         array = np.asarray(values)
         if array.dtype == object and any(value is None or value != value for value in array.flat):

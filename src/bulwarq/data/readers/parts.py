@@ -90,10 +90,8 @@ def _meaning(name: str, vocabulary: dict[str, set[str]]) -> str | None:
 
 def _inputs(x: NDArray[Any], what: str) -> NDArray[Any]:
     """Check an array of inputs, and lay images out as [N, H, W] or [N, C, H, W]."""
-    if x.dtype.kind not in "biuf" or x.ndim < 2 or not x.size:
-        raise InputError(
-            f"{what} has shape {x.shape} and type {x.dtype}, but must hold rows of real numbers."
-        )
+    if x.dtype.kind not in "biufc" or x.ndim < 2 or not x.size:
+        raise InputError(f"{what} has shape {x.shape} and type {x.dtype}, but must hold rows of numbers.")
     return channels_first(x)
 
 
