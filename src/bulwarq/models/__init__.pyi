@@ -9,6 +9,8 @@ from .classical import fourier as fourier
 from .hybrid_model import Hybrid as Hybrid
 from .hybrid_model import hybrid as hybrid
 from .outputs import Outputs as Outputs
+from .qcnn_model import Qcnn as Qcnn
+from .qcnn_model import qcnn as qcnn
 from .quantum import QuantumClassifier as QuantumClassifier
 from .reuploading_model import Reuploading as Reuploading
 from .reuploading_model import reuploading as reuploading
