@@ -34,11 +34,17 @@ class Classifier(nn.Module, Declaring, InputLimits):
 
     kind: ClassVar[str]  # its name in model files
     Config: ClassVar[type[Settings]]
+    takes_states: ClassVar[bool] = True
     outputs: Outputs = LOGITS
     like: Tensor  # empty, in the model's precision and on its device
 
     def __init__(self, schema: Schema, config: Any) -> None:
         super().__init__()
+        if schema.states and not self.takes_states:
+            raise InputError(
+                "The inputs are quantum states, but this kind of model takes real features. "
+                "Choose a model that takes states: qcnn, amplitude, kernel, mlp or custom."
+            )
         # Views share these as they share the weights, since training a view changes them.
         self._shared: dict[str, Any] = {"schema": schema, "recipe": None}
         self.trained_on: set[int] = set()  # marks of noisy devices

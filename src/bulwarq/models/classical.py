@@ -28,6 +28,7 @@ class ConvNet(Classifier):
 
     kind = "convnet"
     Config = ConvNetConfig
+    takes_states = False
 
     def __init__(self, schema: Schema, config: ConvNetConfig) -> None:
         super().__init__(schema, config)
@@ -57,6 +58,7 @@ class Fourier(Classifier):
 
     kind = "fourier"
     Config = FourierConfig
+    takes_states = False
 
     def __init__(self, schema: Schema, config: FourierConfig) -> None:
         super().__init__(schema, config)

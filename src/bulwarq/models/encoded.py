@@ -79,6 +79,7 @@ class Encoded(QuantumClassifier):
     """A fitted front, angle encoding and an ansatz. The head starts with a `Calibration`."""
 
     encoding, fixed_encoding = "affine", True
+    takes_states = False
     head: nn.Sequential
     front: Projection
     weight: Tensor

@@ -4,7 +4,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from torch import nn
 
 from bulwarq.arguments.settings import Settings
-from bulwarq.circuits import strongly_entangling, z_on_each
+from bulwarq.circuits import Ansatz, ansatz, z_on_each
 from bulwarq.data import Schema
 from bulwarq.models.layers import Gain, Scaling
 from bulwarq.models.quantum import Layers, QuantumClassifier, Qubits
@@ -15,13 +15,14 @@ class LayeredConfig(Settings):
     n_layers: Layers
     logit_scale: PositiveFloat
     init_scale: NonNegativeFloat
+    ansatz: Ansatz = "strongly-entangling"  # format 1 has no other
 
 
 class Layered(QuantumClassifier):
-    """Strongly entangling layers, then <Z> on a qubit per class, or a linear layer if they are too few."""
+    """The ansatz's layers, then <Z> on a qubit per class, or a linear layer if they are too few."""
 
     def __init__(self, schema: Schema, config: LayeredConfig) -> None:
-        circuit = strongly_entangling(config.n_qubits, config.n_layers)
+        circuit = ansatz(config.ansatz, config.n_qubits, config.n_layers)
         head: nn.Module = Gain(config.logit_scale)
         if schema.n_classes > config.n_qubits:
             head = nn.Sequential(head, nn.Linear(config.n_qubits, schema.n_classes))

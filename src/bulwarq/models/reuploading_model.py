@@ -8,6 +8,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
 from bulwarq.arguments.settings import Seed, validated
+from bulwarq.circuits import Ansatz
 from bulwarq.data import Dataset, Schema
 from bulwarq.models.base import builder
 from bulwarq.models.layered import Layered, LayeredConfig, default_qubits
@@ -17,7 +18,7 @@ from bulwarq.models.recipe import Schedule
 
 
 class Reuploading(Layered):
-    """Strongly entangling layers in which each angle is weight * feature + bias.
+    """Layers of an ansatz in which each angle is weight * feature + bias.
 
     Weight i joins feature i mod F to slot i mod S, for i below max(F, S). So features repeat when there
     are more slots, as in the paper, and slots sum several features when there are fewer.
@@ -26,6 +27,7 @@ class Reuploading(Layered):
     kind = "reuploading"
     Config = LayeredConfig
     encoding = "affine"
+    takes_states = False
     front: Scaling
 
     def __init__(self, schema: Schema, config: LayeredConfig) -> None:
@@ -88,6 +90,7 @@ def reuploading(
     *,
     n_qubits: Qubits | None = None,
     n_layers: Layers | None = None,
+    ansatz: Ansatz = "strongly-entangling",
     logit_scale: PositiveFloat | None = None,
     init_scale: NonNegativeFloat = 0.01,
     seed: Seed = 0,
@@ -105,6 +108,7 @@ def reuploading(
         n_layers=layers if n_layers is None else n_layers,
         logit_scale=scale if logit_scale is None else logit_scale,
         init_scale=init_scale,
+        ansatz=ansatz,
     )
     model = Reuploading(data.schema, config)
     # A column enters many angles, which add up. A narrow spread makes the model start out smooth.
