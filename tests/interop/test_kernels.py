@@ -313,3 +313,14 @@ def test_numbers_that_stand_for_names_out_of_sorted_order_stop_the_import(kernel
     assert bq.import_model(sorted_order, data).declaration().class_names == ("a", "b", "c")
     with pytest.raises(InputError, match="'b' would be 1, but the model gives such rows 2"):
         bq.import_model(other, data)
+
+
+def test_a_column_that_the_model_never_saw_does_not_stand_in_for_one_of_its_own():
+    source = make_pipeline(MinMaxScaler(), QSVC(quantum_kernel=statevector_kernel()))
+    source.fit(pd.DataFrame(X, columns=["mass", "colour_red"]), Y)
+    fitting, other = (
+        bq.Dataset.from_arrays(X, Y, X, Y, feature_names=["mass", name]) for name in ("colour=red", "age")
+    )
+    assert not bq.import_model(source, fitting).declaration().untraced
+    with pytest.raises(InputError, match="fitted to the columns"):
+        bq.import_model(source, other)

@@ -1,5 +1,6 @@
 """What all importers share: trace the source on one sample, build the model, and check that they agree."""
 
+import re
 import traceback
 from collections.abc import Sequence
 from typing import Any
@@ -74,9 +75,11 @@ def import_source(
 
 
 def check_columns(own: tuple[str, ...], schema: Schema | None) -> None:
-    """Columns go in by place, so a name that both sides know must have the same place in each."""
+    """Columns go in by place, so two sides that share any name must have the same ones in the same order."""
     given = (schema.feature_names or ()) if schema else ()
-    if any(name in own and own.index(name) != place for place, name in enumerate(given)):
+    # Without punctuation, since pandas writes colour_red for our colour=red.
+    ours, theirs = ([re.sub(r"[\W_]", "", str(name)).lower() for name in side] for side in (given, own))
+    if ours != theirs and set(ours) & set(theirs):
         raise InputError(
             f"The model was fitted to the columns {listed(own)}, and the data has {listed(given)}. "
             "Give data with the model's columns, in the same order."
