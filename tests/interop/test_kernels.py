@@ -324,3 +324,15 @@ def test_a_column_that_the_model_never_saw_does_not_stand_in_for_one_of_its_own(
     assert not bq.import_model(source, fitting).declaration().untraced
     with pytest.raises(InputError, match="fitted to the columns"):
         bq.import_model(source, other)
+
+
+def test_weights_do_not_go_into_a_machine_with_other_support_vectors(tmp_path):
+    def fitted(x):  # with so small a C, every row is a support vector
+        return QSVC(quantum_kernel=statevector_kernel(), C=0.01).fit(x, [0, 1] * 4)
+
+    bq.save(imported(fitted(X[:8])), tmp_path / "m.safetensors")
+    model, other = bq.load(tmp_path / "m.safetensors"), fitted(X[8:16])
+    model.write_back(fitted(X[:8]))
+    assert other.dual_coef_.shape == model.source_weights()["dual_coef_"].shape
+    with pytest.raises(InputError, match="other support vectors"):
+        model.write_back(other)

@@ -13,7 +13,7 @@ from bulwarq.arguments.settings import Settings
 from bulwarq.backends.base import Shots
 from bulwarq.data import Dataset, Schema
 from bulwarq.errors import InputError, UnsupportedError
-from bulwarq.interop.libraries import write_back
+from bulwarq.interop.libraries import is_estimator, source_of, write_back
 from bulwarq.models.declaration import Declaration
 from bulwarq.models.outputs import SIGNED_SCORE, Outputs
 from bulwarq.models.probe import probe_outputs
@@ -31,6 +31,7 @@ class Origin(Settings):
     source: str = "model"
     shots: Shots = None
     observables_chosen: bool = True
+    support_checksum: float | None = None
 
 
 class ImportedConfig(Listing):
@@ -169,4 +170,11 @@ class Imported(QuantumClassifier):
 
     def write_back(self, source: object) -> None:
         """Put the current weights into the model that was imported, or into a function's `weights` dict."""
+        ours = self.config.origin.support_checksum
+        theirs = source_of(source).support_checksum if ours is not None and is_estimator(source) else None
+        if ours is not None and theirs is not None and not math.isclose(ours, theirs, abs_tol=1e-6):
+            raise InputError(
+                f"This {type(source).__name__} has other support vectors than the import, whose weights "
+                "belong to its own. Give the model that was imported, or one fitted to the same rows."
+            )
         write_back(self.source_weights(), source)

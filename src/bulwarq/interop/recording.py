@@ -113,7 +113,12 @@ def _model(source: Source, tracer: Tracer, output: Tensor, sample: Tensor, schem
         raise UnsupportedError(
             "This model's output comes from no circuit of PennyLane or Qiskit, so there is nothing to import."
         )
-    origin = Origin(source=source.name, shots=source.shots(), observables_chosen=source.observables_chosen)
+    origin = Origin(
+        source=source.name,
+        shots=source.shots(),
+        observables_chosen=source.observables_chosen,
+        support_checksum=source.support_checksum,
+    )
     if tracer.fixed_inputs:
         fixed = tuple(sorted({*schema.fixed_features, *tracer.fixed_inputs}))
         schema = schema.model_copy(update={"fixed_features": fixed})

@@ -40,4 +40,5 @@ class Source:
     rule: DecisionRule | None = None
     shots: Callable[[], int | None] = lambda: None  # asked after `exact`, since only a run shows a QNode's
     observables_chosen: bool = True  # False if they are only our default
+    support_checksum: float | None = None  # tells one kernel machine's support vectors from another's
     feature_names: tuple[str, ...] = ()  # if it was fitted to a table with named columns

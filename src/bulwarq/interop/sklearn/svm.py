@@ -83,7 +83,7 @@ def _libsvm_source(svm: Any, function: Any) -> Source:
             setattr(svm, name, values)
             setattr(svm, f"_{name}", sign * values)
 
-    return _source(svm, local, svm.classes_, kernel, fitted, traced, exact, weights, write_back)
+    return _source(svm, local, svm.classes_, kernel, fitted[svm.support_], traced, exact, weights, write_back)
 
 
 def _by_pair(coefficients: Tensor, n_supports: Rows) -> Tensor:
@@ -115,10 +115,10 @@ def _pegasos_source(svm: Any, function: Any) -> Source:
         svm._alphas = dict(zip(support, new["alphas"].tolist(), strict=True))
 
     classes = [svm._label_neg, svm._label_pos]
-    return _source(svm, local, classes, kernel, fitted, traced, exact, weights, write_back)
+    return _source(svm, local, classes, kernel, fitted[support], traced, exact, weights, write_back)
 
 
-def _source(svm: Any, local: Any, classes: Any, kernel: Kernel, fitted: Rows, *parts: Any) -> Source:
+def _source(svm: Any, local: Any, classes: Any, kernel: Kernel, supports: Rows, *parts: Any) -> Source:
     labels = list(classes)
 
     def predict(rows: Rows) -> Rows:
@@ -128,7 +128,8 @@ def _source(svm: Any, local: Any, classes: Any, kernel: Kernel, fitted: Rows, *p
         Source(type(svm).__name__, *parts),
         dtype=torch.float64,
         feature_names=tuple(getattr(getattr(svm, "_BaseLibSVM__Xfit", None), "columns", ())),
-        n_inputs=fitted.shape[1],
+        n_inputs=supports.shape[1],
+        support_checksum=float(supports.ravel() @ np.cos(np.arange(supports.size))),
         outputs=LOGITS,
         rule=DecisionRule(labels, predict),
         shots=lambda: kernel.shots,
