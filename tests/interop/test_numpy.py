@@ -48,6 +48,10 @@ def filled(np, a):
 
 EXPRESSIONS = [
     filled,
+    lambda np, a: (
+        np.average(a, 0, [1, 2, 4]) + np.average(a, axis=-1, weights=a[0]) + np.average(a, weights=B)
+    ),
+    lambda np, a: np.ascontiguousarray(a) - np.full_like(a, 2) * np.full_like(a, a[0, 1]),
     lambda np, a: np.array([[a[0, 1], 2], [-a[1, 1] / 2, a.size]]),
     lambda np, a: np.array([0.5, 2, 1]) * a @ np.linspace(0, 1, 3) + np.ones(3),
     lambda np, a: np.hstack([a[::-1, 0], [1, 2], a[[2, 0], [1, 1]]]),

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial, reduce
 from typing import Any
 
@@ -119,6 +120,8 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
         if name in ("shape", "ndim", "size", "iscomplexobj", "zeros_like", "ones_like", "empty_like"):
             result = function(np.zeros(self.shape, self.dtype), *args[1:], **options)
             return TracedArray(tensor_of(result)) if name.endswith("_like") else result
+        if name == "full_like" and len(args) == 2 and not options:
+            return TracedArray(tensor_of(args[1]).to(self.tensor).expand(self.shape).clone())
         if name == "append" and len(args) == 2:
             return np.concatenate(args, axis=options.get("axis"))
         if name == "einsum":
@@ -130,7 +133,8 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
         if name in FUNCTIONS and len(args) >= FUNCTIONS[name][0]:
             n_arrays, compute = FUNCTIONS[name]
             rest, options = _nested((args[n_arrays:], options), TracedArray | np.ndarray, tensor_of)
-            return TracedArray(compute(*_of_one_type(args[:n_arrays]), *rest, **options))
+            with suppress(TypeError):  # an option that only NumPy has
+                return TracedArray(compute(*_of_one_type(args[:n_arrays]), *rest, **options))
         return _in_numpy(function, name, args, options)
 
 

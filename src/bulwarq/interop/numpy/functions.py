@@ -49,6 +49,13 @@ def _norm(x: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) 
     return torch.linalg.norm(x.double(), ord, axis, keepdims)
 
 
+def _average(a: Tensor, axis: Any = None, weights: Any = None) -> Any:
+    weights = torch.ones(a.shape) if weights is None else torch.as_tensor(weights, dtype=torch.float64)
+    if weights.ndim < a.ndim:
+        weights = weights.reshape(-1, *[1] * (a.ndim - 1 - axis % a.ndim)).expand(a.shape)
+    return _reduced(torch.sum, a * weights, axis) / _reduced(torch.sum, weights.double(), axis)
+
+
 def _dot(a: Tensor, b: Tensor) -> Tensor:
     return torch.tensordot(a, b, ([-1], [-min(2, b.ndim)])) if a.ndim and b.ndim else a * b
 
@@ -59,6 +66,7 @@ FUNCTIONS: dict[str, tuple[int, Callable[..., Tensor]]] = {
     "mean": (1, lambda a, *args, **options: _reduced(torch.mean, a.double(), *args, **options)),
     **dict.fromkeys(["max", "amax"], (1, partial(_reduced, torch.amax))),
     **dict.fromkeys(["min", "amin"], (1, partial(_reduced, torch.amin))),
+    "average": (1, _average),
     "std": (1, partial(_spread, torch.std)),
     "var": (1, partial(_spread, torch.var)),
     "prod": (1, partial(_along, torch.prod)),

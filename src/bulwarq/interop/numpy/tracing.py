@@ -3,11 +3,13 @@
 NumPy hands most calls to the array itself. It does not for constructors or lists, so those calls are patched.
 """
 
+import dis
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import partial
+from functools import lru_cache, partial
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -50,7 +52,7 @@ def for_caller(tensors: Any) -> Any:
 @contextmanager
 def _patched_constructors() -> Iterator[None]:
     with ExitStack() as stack:
-        for name in ("array", "asarray", "asanyarray"):
+        for name in ("array", "asarray", "asanyarray", "ascontiguousarray"):
             stack.enter_context(patched(np, name, partial(_array, name == "array")))
         for module in filter(None, map(sys.modules.get, ("numpy", "autograd.numpy", "pennylane.numpy"))):
             for name in ("zeros", "ones", "empty", "full"):
@@ -87,10 +89,23 @@ def _taking_lists(original: Any, *args: Any, **options: Any) -> Any:
 def _buffer(original: Any, *args: Any, **options: Any) -> Any:
     """Give the user's code, and no library, a real-valued array that traced values can be put into."""
     array = original(*args, **options)
-    caller = sys._getframe(2).f_globals.get("__name__", "").partition(".")[0]
+    frame = sys._getframe(2)
+    caller = frame.f_globals.get("__name__", "").partition(".")[0]
     if caller in _LIBRARIES or not _running.get() or array.dtype.kind != "f":
         return array
+    # Compiled code, such as np.random's, has no frame of its own, and would write into our object's memory.
+    if frame.f_lasti not in _calls_of(frame.f_code, original.__name__):
+        return array
     return wrapped(tensor_of(np.zeros_like(array) if original.__name__ == "empty" else array))
+
+
+@lru_cache
+def _calls_of(code: CodeType, name: str) -> frozenset[int]:
+    """Return the offsets of the expressions in `code` that begin with an attribute of this name."""
+    loads = (step for step in dis.get_instructions(code) if step.opname in ("LOAD_ATTR", "LOAD_METHOD"))
+    starts = [(line, column) for line, _, column, _ in code.co_positions()]  # one for every two bytes
+    wanted = {starts[step.offset // 2] for step in loads if step.argval == name}
+    return frozenset(2 * place for place, start in enumerate(starts) if start in wanted)
 
 
 def _deferring(original: Any, array: Any, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
