@@ -4,17 +4,18 @@ import copy
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from bulwarq.errors import InputError, UnsupportedError
-from bulwarq.interop.numpy.arrays import tensor_of, wrapped
+from bulwarq.interop.numpy.arrays import holds_traced, tensor_of, wrapped
 from bulwarq.interop.numpy.tracing import run_numpy
 from bulwarq.interop.patches import swapped
 from bulwarq.interop.sklearn.transformers import is_stock, transformed
@@ -24,7 +25,9 @@ from bulwarq.models.outputs import LOGITS, PROBABILITIES, Outputs
 from bulwarq.program.tracer import Tracer
 
 # Other fitted arrays, such as a mean or a history of losses, are not for training.
-_WEIGHT_NAMES = re.compile("param|weight|bias|theta|coef|intercept")
+_WEIGHT_NAMES = re.compile(r"param|weight|bias|theta|coef|intercept|^_?(angles|[wWb]\d*)_?$")
+_ROUNDS, _POINTS = 4, 8  # which find a boundary to within 1/2400 of the way between two rows
+_TIE = 1e-4
 # Stand-ins for scikit-learn's checks of the input, which would read the values that are being traced.
 _CHECKS: dict[str, Callable[..., Any]] = {
     "check_array": lambda array, *_, **__: array,
@@ -67,6 +70,11 @@ def estimator_source(estimator: Any) -> Source:
             return getattr(estimator, method)(x)
 
     def traced(x: Tensor, tracer: Tracer) -> Any:
+        if holds_traced(held, Tensor) or holds_traced(vars(estimator), nn.Module):
+            raise UnsupportedError(
+                f"This {kind} moves its rows between NumPy and torch, which cannot be followed. Import the "
+                "torch module or function inside it."
+            )
         with runs.qnodes.traced(tracer):
             if not runs.used_jax:  # `exact` has run by now
                 copies = {name: tensor.clone() for name, tensor in tensors.items()}
@@ -75,8 +83,23 @@ def estimator_source(estimator: Any) -> Source:
 
             return run_in_torch(partial(scores, staged), x, tensors, own_code)
 
+    def verdicts(rows: NDArray[Any]) -> NDArray[Any]:
+        labels = np.ravel(exactly("predict", rows.copy()))
+        return np.array([classes.index(label) for label in labels.tolist()])
+
     def predict(rows: NDArray[Any]) -> NDArray[Any]:
-        return np.array([classes.index(label) for label in np.ravel(exactly("predict", rows)).tolist()])
+        places = verdicts(rows)
+        _, firsts = np.unique(places, return_index=True)
+        for ends in pairwise(rows[firsts]):
+            with suppress(ValueError):  # a row between two others may lie outside its domain
+                if not _keeps_to_scores(verdicts, partial(exactly, method), *ends):
+                    break
+        else:
+            return places
+        raise UnsupportedError(
+            f"This {kind}'s {method} gives another class than the model's own predict near the boundary, as "
+            "with a tuned threshold, so an import would not be your classifier."
+        )
 
     def write_back(new: Mapping[str, Tensor]) -> None:
         store(held, new)
@@ -99,6 +122,21 @@ def estimator_source(estimator: Any) -> Source:
         shots=lambda: runs.qnodes.shots,
         feature_names=tuple(max(columns, key=len)),  # often only its scaler has noted them
     )
+
+
+def _keeps_to_scores(
+    verdicts: Callable[[Any], Any], scores: Callable[[Any], Any], first: NDArray[Any], last: NDArray[Any]
+) -> bool:
+    """Close in on the boundary between two rows, where few clean rows lie, but attacks and proofs end."""
+    for _ in range(_ROUNDS):
+        rows = np.linspace(first, last, _POINTS, dtype=first.dtype)
+        places, values = verdicts(rows), np.array(scores(rows.copy()), float).reshape(_POINTS, -1)
+        values = np.pad(values, [(0, 0), (int(values.shape[1] == 1), 0)])
+        if (values.max(1) - values[range(_POINTS), places] > _TIE).any():
+            return False
+        crossing = np.argmax(places != places[0])
+        first, last = rows[crossing - 1], rows[crossing]
+    return True
 
 
 def _classes(estimator: Any) -> list[Any]:
