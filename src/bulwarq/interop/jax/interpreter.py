@@ -86,6 +86,8 @@ def _results(step: Any, operands: list[Any]) -> Sequence[Any]:
         return [_RULES[name](*map(_tensor, operands), **options)]
     if name in _POINTWISE:
         return [_POINTWISE[name](*map(_tensor, operands))]
+    if name == "scatter-add" and not isinstance(operands[1], Tensor):
+        return [_added(step, *operands)]
     if name in _MOVES:
         return _moved(step, operands)
     raise _refusal(f"applies JAX's {name} to the input or the weights, and that has no version in torch here")
@@ -130,6 +132,23 @@ def _moved(step: Any, operands: list[Any]) -> list[Tensor]:
     picks = [_tensor(numbers) for numbers in _bound(step, numbered, options)]
     dtype = step.outvars[0].aval.dtype
     return [_cast(elements[pick.flatten()].reshape(pick.shape), dtype) for pick in picks]
+
+
+def _added(step: Any, x: Any, indices: Any, updates: Any) -> Tensor:
+    """Serve `x.at[indices].add(updates)`. Its transpose tells where each update goes, counted from 1."""
+    x, updates = _tensor(x), _tensor(updates)
+    numbers = np.arange(1, x.numel() + 1, dtype=np.float32).reshape(x.shape)
+    _, transpose = jax.vjp(
+        lambda some: step.primitive.bind(0 * numbers, indices, some, **step.params),
+        np.zeros(updates.shape, np.float32),
+    )
+    goes_to = np.ravel(transpose(numbers)[0]) == numbers.reshape(-1, 1)
+    return x + (_tensor(goes_to).double() @ updates.double().flatten()).reshape(x.shape).to(x.dtype)
+
+
+def _round(x: Tensor, rounding_method: Any) -> Tensor:
+    to_even = rounding_method == jax.lax.RoundingMethod.TO_NEAREST_EVEN
+    return x.round() if to_even else x.sign() * (x.abs() + 0.5).floor()
 
 
 def _select(which: Tensor, *cases: Tensor, **_: Any) -> Tensor:
@@ -208,6 +227,7 @@ _RULES: dict[str, Callable[..., Tensor]] = {
     "slice": _slice,
     "dot_general": _dot,
     "cumsum": _cumsum,
+    "round": _round,
     "reduce_sum": _reduction(torch.sum),
     "reduce_prod": _reduction(torch.prod),
     **dict.fromkeys(["reduce_max", "reduce_or"], _reduction(torch.amax)),
