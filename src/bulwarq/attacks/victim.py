@@ -15,7 +15,7 @@ from bulwarq.arguments.settings import Seed, checked
 from bulwarq.arguments.states import as_states, real_rows, shaped_like
 from bulwarq.arguments.tensors import ArrayLike, as_tensor, check_finite
 from bulwarq.errors import BulwarqError, InputError, UnsupportedError
-from bulwarq.models.calling import AS_A_BATCH, find_calling, working_type
+from bulwarq.models.calling import AS_A_BATCH, check_not_class_numbers, find_calling, working_type
 from bulwarq.models.declaration import Declaring, declaration_of, outputs_of
 from bulwarq.models.model_state import Model, check_callable, frozen, shots_from_torch
 from bulwarq.models.outputs import LOGITS
@@ -106,6 +106,7 @@ class Victim:
         """Refuse to assume a threshold of 0 for a score that the labels show to be meant for 0.5."""
         if self._lone_scores is not None:
             how = 'as in model.outputs = bq.models.Outputs("score", threshold=0.5)'
+            check_not_class_numbers(self._lone_scores, how)
             check_assumed_threshold(self._lone_scores, labels, how)
 
     def facing(self, threat: Threat) -> Threat:

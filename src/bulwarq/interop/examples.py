@@ -40,11 +40,11 @@ def flat_output(output: Any) -> Tensor:
     """Join all that a source returns into one vector."""
     if isinstance(output, list | tuple) and output:
         return torch.cat([flat_output(part) for part in output])
-    if isinstance(output, float) or (hasattr(output, "__array__") and not isinstance(output, Tensor)):
+    if isinstance(output, int | float) or (hasattr(output, "__array__") and not isinstance(output, Tensor)):
         output = as_tensor(np.array(output), "The model's output")
     if not isinstance(output, Tensor) or not output.numel():
         raise InputError(f"The model returns {output!r:.60}, but must return a tensor of class scores.")
-    return output.flatten()
+    return (output if output.is_floating_point() or output.is_complex() else output.double()).flatten()
 
 
 def choose_reading(source: Source, example: Example) -> Reading:

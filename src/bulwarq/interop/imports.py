@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from bulwarq.arguments.extras import needs_extra
@@ -15,9 +16,14 @@ from bulwarq.interop.libraries import source_of
 from bulwarq.interop.recording import Bounds, import_source
 from bulwarq.interop.remote import refusing_remote_backends
 from bulwarq.interop.untraced import untraced
-from bulwarq.models.calling import described
+from bulwarq.models.calling import check_not_class_numbers, described
 from bulwarq.models.declaration import Declaring, declaration_of
+from bulwarq.models.model_state import evaluating
+from bulwarq.models.outputs import SIGNED_SCORE
+from bulwarq.models.projection import evenly_spaced
 from bulwarq.output.files import PathLike
+
+_ROWS = 32
 
 
 def import_model(
@@ -35,6 +41,17 @@ def import_model(
                 "library, and this one is Bulwarq's own. Leave it out."
             )
         return source  # type: ignore[no-any-return]
+    model = _imported_or_wrapped(source, data, weights, threshold)
+    if isinstance(data, Dataset) and declaration_of(model).outputs == SIGNED_SCORE:
+        x = example_rows(data)
+        with torch.no_grad(), evaluating(model):
+            check_not_class_numbers(model(x[evenly_spaced(len(x), _ROWS)]), f"with {option('threshold')}")
+    return model
+
+
+def _imported_or_wrapped(
+    source: Any, data: Dataset | ArrayLike, weights: Any, threshold: float | None
+) -> nn.Module:
     try:
         with refusing_remote_backends():
             return import_source(source_of(source, weights, example_rows(data)), data, threshold=threshold)

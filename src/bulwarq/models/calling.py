@@ -35,6 +35,16 @@ def checked_output(model: Model, x: Tensor) -> Tensor:
     return in_precision(output, x)
 
 
+def check_not_class_numbers(scores: Tensor, how_to_say: str) -> None:
+    """Refuse labels such as 1 and 2 in place of a lone score, where all above 0 would count as class 1."""
+    values = scores.unique()
+    if (values >= 0).all() and (values > 0).sum() > 1 and values.equal(values.round()):
+        raise InputError(
+            f"The model returns class numbers, such as {int(values.max())}. Return the scores that they come "
+            f"from, or for two classes give a threshold between their numbers, {how_to_say}."
+        )
+
+
 def working_type(model: object, x: Tensor) -> Tensor:
     """Return a tensor with the precision and device that the model works in."""
     own = chain(model.parameters(), model.buffers()) if isinstance(model, nn.Module) else ()
