@@ -1,4 +1,5 @@
 import numpy as np
+import pennylane as qml
 import pytest
 import torch
 from hypothesis import given
@@ -24,6 +25,7 @@ from tests.random_circuits import (
     random_state,
     with_gradients,
 )
+from tests.small_data import blobs
 
 NOISE = bq.Noise(
     depolarizing=[0.004, 0.002, 0.006],
@@ -32,6 +34,7 @@ NOISE = bq.Noise(
     phase_damping=0.005,
     two_qubit_duration=3,
 )
+ON_INPUT = bq.Simulator(noise=bq.Noise(bit_flip=0.1, where="input"))
 
 
 def aer_values(circuit, angles, observables, state):
@@ -65,6 +68,74 @@ def test_values_match_aer_density_matrices(seed):
         found = bq.Simulator(noise=NOISE).expectations(circuit, angles.to(dtype), observables, state=state)
         assert found.dtype == dtype
         np.testing.assert_allclose(found, expected, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize(("where", "from_state"), [("gates", False), ("gates", True), ("input", True)])
+@pytest.mark.parametrize("compiled_qubits", [0, 8])
+def test_flips_and_input_noise_match_pennylane(where, from_state, compiled_qubits, monkeypatch):
+    monkeypatch.setattr(density, "_COMPILED_QUBITS", compiled_qubits)
+    bit, phase, depolarizing = [0.03, 0.11], [0.07, 0.02], 0.08 * (where == "input")
+    gates = [("CNOT", (1, 0)), ("RX", (0,), 0), ("RY", (1,), 1), ("CRZ", (0, 1), 2), ("RY", (0,), 3)]
+    circuit = Circuit(2, [op(name, qubits, *map(Slot, slots)) for name, qubits, *slots in gates])
+    angles, state = random_angles(circuit, 1, 0), random_state(1, 2)
+    observables = ["ZI", "IX", "YZ", "XY"]
+
+    def errors(qubits):
+        for qubit in qubits:
+            qml.DepolarizingChannel(0.75 * depolarizing, qubit)  # PennyLane's p is that of a Pauli error
+            qml.BitFlip(bit[qubit], qubit)
+            qml.PhaseFlip(phase[qubit], qubit)
+            qml.AmplitudeDamping(0.1, qubit)
+
+    @qml.qnode(qml.device("default.mixed", wires=2), interface="torch", diff_method="backprop")
+    def reference():
+        if from_state:
+            qml.StatePrep(state[0] / state.norm(), [0, 1])
+        errors([0, 1] if where == "input" else [])
+        for name, qubits, *slots in gates:
+            getattr(qml, name)(*angles[0, slots], wires=qubits)
+            errors(qubits if where == "gates" else [])
+        return [qml.expval(qml.pauli.string_to_pauli_word(letters)) for letters in observables]
+
+    rates = bq.Noise(
+        bit_flip=bit, phase_flip=phase, depolarizing=depolarizing, amplitude_damping=0.1, where=where
+    )
+    inputs = [angles, state] if from_state else [angles]
+    found = bq.Simulator(noise=rates).expectations(
+        circuit, angles, observables, state=state if from_state else None
+    )
+    assert_close(with_gradients(found, *inputs), with_gradients(torch.stack(reference())[None], *inputs))
+
+
+def test_new_settings_leave_the_names_of_stored_devices_alone():
+    assert bq.Simulator(noise=bq.Noise(depolarizing=[0.01, 0.02], readout=0.03, bit_flip=0)).device == (
+        "simulator with Noise(depolarizing=(0.01, 0.02), amplitude_damping=0.0, phase_damping=0.0, "
+        "readout=0.03, readout_1_as_0=None, two_qubit_depolarizing=None, two_qubit_duration=1.0)"
+    )
+    changes = [{}, {"bit_flip": 0.1}, {"phase_flip": 0.1}, {"where": "input"}]
+    assert len({bq.Simulator(noise=bq.Noise(depolarizing=0.1, **c)).device for c in changes}) == 4
+    assert not bq.Simulator(noise=bq.Noise(where="input")).noisy
+
+
+@pytest.mark.filterwarnings("ignore:.*noisy backend")
+@pytest.mark.parametrize(
+    ("kind", "where"), [("reuploading", "gates"), ("amplitude", "gates"), ("amplitude", "input")]
+)
+def test_proofs_hold_under_flips(kind, where):
+    data, threat = blobs((2,), n_classes=2), bq.Linf(0.05)
+    exact = getattr(bq.models, kind)(data, n_qubits=2, n_layers=2)
+    bq.train(exact, data, epochs=20, learning_rate=0.1, progress=False)
+    rate = 0.6 if where == "input" else 0.03
+    model = exact.on(bq.Simulator(noise=bq.Noise(bit_flip=[rate, 0], phase_flip=[0, rate], where=where)))
+    x = torch.lerp(data.x_train[0], data.x_train[1], torch.linspace(-0.5, 1.5, 30)[:, None])
+    steps = torch.cartesian_prod(*[torch.linspace(-threat.eps, threat.eps, 15)] * 2)
+    with torch.no_grad():
+        y = model(x).argmax(1)
+        holds = (model((x[:, None] + steps).flatten(0, 1)).argmax(1).view(len(x), -1) == y[:, None]).all(1)
+    proved = bq.certify(model, x, y, threat, progress=False).certified_at(threat.eps)
+    assert proved.any()
+    assert not holds.all()
+    assert holds[proved].all()
 
 
 def test_readout_error_matches_aer_shots():
@@ -181,6 +252,15 @@ def test_calibrated_noise_has_the_machines_gate_errors():
         (lambda: bq.Noise(readout_1_as_0=[2], two_qubit_depolarizing=-1), r"as_0.0 is 2.*depolarizing is -1"),
         (lambda: bq.Simulator(shots=0, seed=-1, engine="gpu"), "shots is 0.*seed is -1.*'fast', 'portable'"),
         (lambda: bq.Simulator(engine="cuda").expectations(Circuit(1, []), [[]], ["Z"]), "CUDA"),
+        (
+            lambda: bq.Noise(bit_flip=2, phase_flip=[-1], where="end"),
+            "bit_flip.*phase_flip.*'gates' or 'input'",
+        ),
+        (lambda: bq.Noise(two_qubit_depolarizing=0.1, where="input"), "describe gates"),
+        (
+            lambda: ON_INPUT.expectations(Circuit(1, []), [[]], ["Z"]),
+            "start amplitudes, but this circuit has none",
+        ),
         (lambda: bq.Simulator(noise=0.1), "must be a Noise"),
         (lambda: bq.Simulator(gradient="adjoint"), "no gradient method"),
         (lambda: bq.backends.Spsa(step=0), "step is 0"),

@@ -1,9 +1,9 @@
-"""Gate and readout noise for the simulator."""
+"""Gate, input and readout noise for the simulator."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import reduce
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,9 @@ _Probability = Annotated[float, Field(ge=0, le=1)]
 _PER_QUBIT = TypeAdapter[tuple[float, ...]](
     Annotated[tuple[_Probability, ...], Field(min_length=1)], config={"defer_build": True}
 )
+
+# Model files know a noisy simulator by the text of its `Noise`, which must not grow with each new setting.
+_SHOWN_IF_SET = ("bit_flip", "phase_flip", "where")
 
 
 def _checked_rate(rate: object) -> float | tuple[float, ...]:
@@ -32,14 +35,17 @@ class _Chosen(Settings):
     qubits: tuple[NonNegativeInt, ...] | None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Noise:
     """Errors after every gate and at readout. A rate is one probability, or a list with one per qubit.
 
     A gate's qubits are first depolarised together, rho -> (1 - p) rho + p I / d as in Qiskit, and then
-    each is damped. A two-qubit gate takes p from `two_qubit_depolarizing`, or else the mean of its qubits'
-    `depolarizing`, and damps for `two_qubit_duration` times as long. `readout` is the chance that a bit is
-    misread; `readout_1_as_0` sets that direction apart.
+    each is flipped and damped. A two-qubit gate takes p from `two_qubit_depolarizing`, or else the mean of
+    its qubits' `depolarizing`, and damps for `two_qubit_duration` times as long. `readout` is the chance
+    that a bit is misread; `readout_1_as_0` sets that direction apart.
+
+    With `where="input"` the gates are exact, and each qubit of the start amplitudes is depolarised, flipped
+    and damped once instead. A circuit that is given no start amplitudes is then refused.
     """
 
     depolarizing: Rate = 0.0
@@ -49,9 +55,26 @@ class Noise:
     readout_1_as_0: Annotated[Rate | None, Field()] = None
     two_qubit_depolarizing: Annotated[_Probability | None, Field()] = None
     two_qubit_duration: PositiveFloat = 1.0
+    bit_flip: Rate = 0.0
+    phase_flip: Rate = 0.0
+    where: Literal["gates", "input"] = "gates"
 
     def __post_init__(self) -> None:
         check_fields(self)
+        if self.where == "input" and (
+            self.two_qubit_depolarizing is not None or self.two_qubit_duration != 1
+        ):
+            raise InputError(
+                "two_qubit_depolarizing and two_qubit_duration describe gates, which are exact with "
+                "where='input'. Leave them out, or use where='gates'."
+            )
+
+    def __repr__(self) -> str:
+        unset = {
+            f.name for f in fields(self) if f.name in _SHOWN_IF_SET and getattr(self, f.name) == f.default
+        }
+        shown = (f"{f.name}={getattr(self, f.name)!r}" for f in fields(self) if f.name not in unset)
+        return f"Noise({', '.join(shown)})"
 
     @classmethod
     def from_qiskit(cls, backend: Any, qubits: Sequence[int] | None = None) -> "Noise":
@@ -59,10 +82,17 @@ class Noise:
         return cls(**noise_rates(backend, validated(_Chosen, qubits=qubits).qubits))
 
     def __bool__(self) -> bool:
-        return any(np.any(value) for name, value in vars(self).items() if name != "two_qubit_duration")
+        rates = (value for name, value in vars(self).items() if name not in ("two_qubit_duration", "where"))
+        return any(map(np.any, rates))
 
-    def check_covers(self, n_qubits: int) -> None:
-        """Refuse a list of rates that is shorter than the circuit is wide."""
+    def check_covers(self, n_qubits: int, *, has_start: bool) -> None:
+        """Refuse a list of rates that is too short for the circuit, and input noise with no input state."""
+        if self.where == "input" and not has_start:
+            raise InputError(
+                "Noise with where='input' acts on start amplitudes, but this circuit has none: it begins at "
+                "|0> and takes its input through gates. Use where='gates', or a model that takes a state or "
+                "amplitudes, such as models.amplitude."
+            )
         for name, rates in vars(self).items():
             if isinstance(rates, tuple) and len(rates) < n_qubits:
                 raise InputError(
@@ -70,14 +100,22 @@ class Noise:
                     "Give a rate for each qubit, or one number for all."
                 )
 
+    def at_start(self, qubit: int) -> NDArray[np.float64] | None:
+        """Return the Pauli transfer matrix of the errors on `qubit` before the first gate, if any."""
+        return self._errors((qubit,)) if self.where == "input" else None
+
     def after_gate(self, qubits: tuple[int, ...]) -> NDArray[np.float64]:
         """Return the Pauli transfer matrix of the errors that follow a gate on `qubits`."""
+        return self._errors(qubits) if self.where == "gates" else np.eye(4 ** len(qubits))
+
+    def _errors(self, qubits: tuple[int, ...]) -> NDArray[np.float64]:
         p, duration = float(np.mean([_at(self.depolarizing, qubit) for qubit in qubits])), 1.0
         if len(qubits) == 2:
             p = p if self.two_qubit_depolarizing is None else self.two_qubit_depolarizing
             duration = self.two_qubit_duration
-        damping: Any = reduce(np.kron, [self._damping(qubit, duration) for qubit in qubits])  # type: ignore[arg-type]
-        return np.array(damping * ([1.0] + [1 - p] * (len(damping) - 1)))
+        each = [self._damping(qubit, duration) @ self._flips(qubit) for qubit in qubits]
+        separate: Any = reduce(np.kron, each)  # type: ignore[arg-type]
+        return np.array(separate * ([1.0] + [1 - p] * (len(separate) - 1)))
 
     def at_readout(self, qubit: int) -> NDArray[np.float64]:
         """Return what misreading does to the expectations of I, X, Y and Z on `qubit`."""
@@ -86,6 +124,10 @@ class Noise:
         matrix = np.diag([1.0] + [1 - up - down] * 3)
         matrix[1:, 0] = down - up
         return matrix
+
+    def _flips(self, qubit: int) -> NDArray[np.float64]:
+        x, z = 1 - 2 * _at(self.phase_flip, qubit), 1 - 2 * _at(self.bit_flip, qubit)
+        return np.diag([1.0, x, x * z, z])
 
     def _damping(self, qubit: int, duration: float) -> NDArray[np.float64]:
         stays = (1 - _at(self.amplitude_damping, qubit)) ** duration

@@ -123,7 +123,7 @@ class Simulator(OutcomeReader):
         if isinstance(observables, Outcomes):
             return self._outcomes(circuit, angles, observables, start)
         if self.noise is not None:
-            self.noise.check_covers(circuit.n_qubits)
+            self.noise.check_covers(circuit.n_qubits, has_start=start is not None)
             return density.expectations(circuit, angles, observables, start, self.noise)
         engine = self._engine(circuit, angles, per_row=2 * (start is not None))
         return engine.expectations(circuit, angles, observables, start)  # type: ignore[no-any-return]

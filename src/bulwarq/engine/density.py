@@ -39,6 +39,8 @@ class Channels(Protocol):
 
     def __hash__(self) -> int: ...
 
+    def at_start(self, qubit: int) -> Matrix | None: ...
+
     def after_gate(self, qubits: tuple[int, ...]) -> Matrix: ...
 
     def at_readout(self, qubit: int) -> Matrix: ...
@@ -180,6 +182,9 @@ def _plan(circuit: Circuit, noise: Channels, dtype: torch.dtype, device: torch.d
         else:
             links.append((phase, matrix))
 
+    for qubit in range(circuit.n_qubits):
+        if (errors := noise.at_start(qubit)) is not None:
+            add((qubit,), None, errors)
     for operation in circuit.operations:
         for factor, qubits, angle in operation.factors():
             harmonics = _harmonics(factor.generator)
