@@ -1,5 +1,7 @@
 """Pure states as inputs: complex unit vectors, which attacks see as rows of real and imaginary parts."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -9,7 +11,7 @@ from bulwarq.errors import InputError, RowError
 NORM_TOLERANCE = 1e-3  # enough for amplitudes that were written with four decimals
 
 
-def as_states(values: ArrayLike, name: str) -> Tensor:
+def as_states(values: ArrayLike, name: str, row_name: Callable[[int], str] = "Row {}".format) -> Tensor:
     """Return complex [rows, 2^n] with the same amplitudes, refusing anything that is not a state per row."""
     x = as_tensor(values, name)
     if x.ndim != 2 or x.shape[1] < 2 or x.shape[1].bit_count() != 1:
@@ -23,7 +25,7 @@ def as_states(values: ArrayLike, name: str) -> Tensor:
         check_finite(x, name)
         row = int(wrong[0])
         raise RowError(
-            f"Row {row} of {name} has norm {norms[row]:.6g}, but a state has norm 1. Divide by it."
+            f"{row_name(row)} of {name} has norm {norms[row]:.6g}, but a state has norm 1. Divide by it."
         )
     return x
 
