@@ -45,7 +45,7 @@ def test_bounds_spread_over_channels_and_allow_float32_rounding():
         ({"y_test": Y[:5]}, "one label for each of 6 rows"),
         ({"x_test": X[:0], "y_test": Y[:0]}, "x_test has shape"),
         ({"x_test": X[:, :1]}, "one shape"),
-        ({"x_train": X * 1j}, "real numbers"),
+        ({"x_train": X * 1j}, "a state has norm 1"),
         ({"x_train": X * 1e300}, "NaN or infinite"),
         ({"class_names": ["a", "a"]}, "Two classes are named 'a'"),
         ({"feature_names": ["a"]}, "each of 2 features"),

@@ -296,3 +296,18 @@ def test_the_command_serves_a_file_and_stops_cleanly(pair, tmp_path, monkeypatch
         assert (process.stderr.read(), process.wait()) == ("", 0)
     assert replies[0].status_code == 401
     assert set(replies[1].json()["predictions"][0]) == {"label", "class"}
+
+
+def test_states_are_sent_as_pairs_or_reals():
+    x = torch.tensor([[0.6, 0.8j, 0, 0], [0, 0.6, 0, -0.8], [0.5, 0.5j, -0.5j, 0.5]])
+    model = bq.models.amplitude(bq.Dataset.from_arrays(x, [0, 1, 0], x, [0, 1, 0]))
+    app = create_app(model)
+    rows = [0.6, [0, 0.8], 0, 0], [0, 0.6, 0, -0.8], torch.view_as_real(x[2]).tolist()
+    reply, description = send(app, query(*rows), get("/model"))
+    found = torch.tensor([list(each["probabilities"].values()) for each in reply.json()["predictions"]])
+    assert torch.allclose(found, model.outputs.probabilities(model(x)).float(), atol=1e-6)
+    assert description.json()["states"]
+    bad = [1, 1, 0, 0], [1, 0, 0], [[1, 0, 0]] * 4, [True, 0, 0, 0], ["1j", 0, 0, 0], [1e300, 0, 0, 0], 1
+    for reply in send(app, *(query(rows[0], row) for row in bad)):
+        assert reply.status_code == 422
+        assert "Row 1" in reply.json()["detail"]

@@ -130,8 +130,8 @@ def _new_samples(
     else:
         from bulwarq.data.tables.selection import select
 
-        samples = select(opened, options)
-        samples = samples if options.keep and not size else table_images(samples, size)
+        samples = select(opened, options, states=states)
+        samples = samples if states or (options.keep and not size) else table_images(samples, size)
     if size and samples.holds_states:
         raise InputError(f"{name} holds states, which are never resized. Leave out {option('image_size')}.")
     if size:

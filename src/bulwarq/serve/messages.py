@@ -6,6 +6,7 @@ import numpy as np
 from pydantic import BaseModel, Field, StrictBool, ValidationError
 
 from bulwarq.arguments.settings import Settings, problems
+from bulwarq.arguments.states import as_states
 from bulwarq.data import Schema
 from bulwarq.errors import InputError
 from bulwarq.serve.batches import Rows
@@ -16,7 +17,11 @@ _MAX_REASON = 500  # characters; a bad body could otherwise draw a far larger re
 class Query(Settings):
     inputs: Annotated[
         list[Any],
-        Field(min_length=1, description="Rows of numbers, each flat or of the model's input shape."),
+        Field(
+            min_length=1,
+            description="Rows of numbers, each flat or of the model's input shape. "
+            "An amplitude of a state is a number or a pair [re, im].",
+        ),
     ]
     class_only: Annotated[StrictBool, Field(description="Leave out the probabilities.")] = False
 
@@ -37,6 +42,7 @@ class Refusal(BaseModel):
 
 class Description(BaseModel):
     input_shape: tuple[int, ...]
+    states: bool
     feature_names: tuple[str, ...] | None
     class_names: tuple[str, ...]
 
@@ -61,15 +67,11 @@ class RowReader:
         )
 
     def __call__(self, inputs: list[Any]) -> Rows:
-        """Return flat rows of finite numbers within the model's bounds."""
+        """Return flat rows of finite numbers within the model's bounds, or states."""
         schema = self._schema
-        try:
-            values = np.array(inputs, object)
-            if not set(map(type, values.ravel())) <= {int, float}:
-                raise ValueError
-            values = values.astype(float)
-        except (ValueError, OverflowError):
-            raise InputError("inputs must be rows of equal length that hold only numbers.") from None
+        if schema.states:
+            return _states(inputs, schema.n_features)
+        values = _numbers(inputs, "inputs must be rows of equal length that hold only numbers.")
         if values.shape[1:] not in (schema.input_shape, (schema.n_features,)):
             raise InputError(
                 f"inputs has shape {values.shape}, but this model takes a list of rows, each of shape "
@@ -85,6 +87,29 @@ class RowReader:
                 f"Row {row} has {rows[row, feature]} at feature {feature}, which must be {rule}."
             )
         return rows
+
+
+def _states(inputs: list[Any], n_amplitudes: int) -> Rows:
+    """JSON has no complex numbers, so an amplitude is a pair [re, im] or a real number."""
+    rows = []
+    for index, row in enumerate(inputs):
+        rule = f"Row {index} must be a list of {n_amplitudes} amplitudes, each a number or a pair [re, im]."
+        if not isinstance(row, list) or len(row) != n_amplitudes:
+            raise InputError(rule)
+        rows.append(_numbers([value if isinstance(value, list) else [value, 0] for value in row], rule))
+        if rows[-1].shape != (n_amplitudes, 2):
+            raise InputError(rule)
+    return as_states(np.stack(rows).view(complex)[..., 0], "inputs").numpy()
+
+
+def _numbers(lists: list[Any], rule: str) -> Rows:
+    try:
+        values = np.array(lists, object)
+        if not set(map(type, values.ravel())) <= {int, float}:
+            raise ValueError
+        return values.astype(float)
+    except (ValueError, OverflowError):
+        raise InputError(rule) from None
 
 
 def reply_to(probabilities: Rows, class_names: tuple[str, ...], *, class_only: bool) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from bulwarq.data.names import Key, Lookup, listed
 from bulwarq.data.options import ReadOptions
 from bulwarq.data.samples import Samples
 from bulwarq.data.schema import Schema
+from bulwarq.data.tables.amplitudes import read_states
 from bulwarq.data.tables.cells import Cells
 from bulwarq.data.tables.label_column import find_label, read_labels
 from bulwarq.data.tables.table import Chunk, Table, free_text, unnamed
@@ -99,6 +100,8 @@ def _samples(table: Table, chunk: Chunk, schema: Schema, found: Sequence[int], t
     names, levels, labels = _wanted(schema), {}, None
     if target is not None:
         labels = read_labels(Cells(table, chunk, target, schema.class_names), for_training=False)
+    if schema.states:
+        return Samples(read_states(table, chunk, found), labels, notes=tuple(table.notes), names=names)
     x = np.empty((len(found), len(chunk.lines)), np.float32)
     for index, place in enumerate(found):
         categories = schema.columns[index].categories if schema.columns else ()

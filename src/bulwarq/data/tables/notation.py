@@ -11,6 +11,10 @@ INFINITE = "^[-+]?(?:[iI]nf(?:inity)?|INF(?:INITY)?|∞)$"
 MINUS = "\N{MINUS SIGN}"
 UNIT = "[$€£¥%]"
 SPACERS = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
+_DIGITS = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
+_BOTH_PARTS = f"[-+]?{_DIGITS}[-+]{_DIGITS}j"
+TWO_PARTS = rf"^(?:{_BOTH_PARTS}|\({_BOTH_PARTS}\))$"  # a complex number as Python writes it
+COMPLEX = f"{TWO_PARTS}|^[-+]?{_DIGITS}j$"  # alone, 5j could as well be a code
 
 
 def other_mark(decimal: str) -> str:
@@ -30,7 +34,7 @@ def either_way(mark: str) -> str:
 
 
 _NUMBERS = {mark: re.compile(number(mark)) for mark in ".,"}
-_ANY_NUMBER = re.compile("|".join([number("."), number(","), INFINITE]))
+_ANY_NUMBER = re.compile("|".join([number("."), number(","), INFINITE, TWO_PARTS]))
 
 
 def is_number(cell: str) -> bool:

@@ -11,9 +11,10 @@ from bulwarq.data.limits import MAX_CATEGORIES, check_resolution
 from bulwarq.data.names import folded, listed, quoted
 from bulwarq.data.options import ReadOptions
 from bulwarq.data.samples import Samples
+from bulwarq.data.tables.amplitudes import read_states
 from bulwarq.data.tables.cells import Cells
 from bulwarq.data.tables.label_column import find_label, read_labels
-from bulwarq.data.tables.notation import EMPTY
+from bulwarq.data.tables.notation import EMPTY, TWO_PARTS
 from bulwarq.data.tables.table import Table, free_text
 from bulwarq.errors import InputError, LimitError, option
 
@@ -26,7 +27,7 @@ _FEW = 20  # values, up to which a column can pass for categories
 _CHANCE = 0.01  # a likeness to the label that luck gives more often than this shows nothing
 
 
-def select(table: Table, options: ReadOptions) -> Samples:
+def select(table: Table, options: ReadOptions, *, states: bool) -> Samples:
     """Read the whole table. Every column that is left out gets a note."""
     used, kept = table.without(options.ignore), table.places(options.keep)
     given = table.place(options.label)
@@ -42,6 +43,15 @@ def select(table: Table, options: ReadOptions) -> Samples:
         _with_words(Cells(table, chunk, target), target in kept, is_label=True), for_training=True
     )
     used.remove(target)
+    if states:
+        return Samples(
+            read_states(table, chunk, used),
+            labels,
+            notes=tuple(table.notes),
+            names=tuple(table.header[place] for place in used),
+            header=table.header,
+            label=table.header[target],
+        )
     x, names, levels = np.empty((len(used), len(chunk.lines)), np.float32), list[str](), {}
     for place in used:
         if isinstance(column := _feature(Cells(table, chunk, place), labels, place in kept), str):
@@ -79,6 +89,11 @@ def _feature(cells: Cells, labels: Labels, kept: bool) -> tuple[Values, tuple[st
         values = cells.numbers()
         cells.refuse(
             np.isfinite(values) & (np.abs(values) > np.finfo(np.float32).max), "is too large for float32"
+        )
+    elif not kept and cells.matching(TWO_PARTS).mean() > 0.5:
+        raise InputError(
+            f"Column {name} holds complex numbers. If each row is a state, pass {option('states', True)}. "
+            f"If not, pass {ignore}."
         )
     elif cells.mostly_distinct(_FEW) and not kept:
         return f"its text differs in most rows, so it names rows. To train on it, pass {keep}"
