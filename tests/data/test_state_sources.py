@@ -117,3 +117,17 @@ def test_copies_are_seldom_missed_and_others_are_told_apart(size):
     hashes, again = (row_hashes(each.astype(np.complex64)) for each in (x, rephased(x)))
     assert (hashes != again).mean() < 0.004
     assert len(set(hashes)) > 3995
+
+
+@pytest.mark.parametrize("size", [2, 16, 256])
+def test_a_rounded_copy_is_refused_whatever_its_phases_but_edited_and_new_states_are_not(size):
+    x, y = states(500, size), np.arange(500) % 2
+    schema = bq.load_data((x, y)).schema
+    for digits in (4, 5, 6):
+        for copy in (x, rephased(x)):
+            with pytest.raises(InputError, match="with other digits"):
+                load_audit_data((copy.round(digits), y), schema)
+    new = states(500, size, seed=1)
+    for same in (rephased(x), np.concatenate([new[:1], x[1:]])):
+        assert "is the training data" in load_audit_data((same, y), schema).notes[-1]
+    assert len(load_audit_data((new, y), schema).x_test) == 500

@@ -14,17 +14,19 @@ from bulwarq.data.samples import Samples
 Words = NDArray[np.uint64]
 
 _BLOCK = 2**18  # values hashed at a time
-_PROBES, _OVERLAP_STEP = 4, 2.0**-14  # the step is a thousand times the rounding error of complex64
+_PROBES = 4
+OVERLAP_STEP = 2.0**-14  # a thousand times the rounding error of complex64
 
 
 @dataclass(frozen=True)
 class HashedRows:
     """Copies of a row share a hash. Their keys tell them apart within a class, by counting them."""
 
-    x: NDArray[np.float32]  # [rows, features]
+    x: NDArray[Any]  # [rows, features], or the overlaps that stand in for states
     y: NDArray[np.int64]
     hashes: Words
     keys: Words
+    states: bool
 
     @classmethod
     def of(cls, samples: Samples, y: NDArray[np.int64]) -> Self:
@@ -35,8 +37,8 @@ class HashedRows:
         }
         hashes = row_hashes(x, texts)
         twins = hashes + y.astype(np.uint64)
-        x = np.ascontiguousarray(x).view(np.float32) if samples.holds_states else x
-        return cls(x, y, hashes, _keys(hashes, twins, np.argsort(twins)))
+        x = _overlaps(x) if samples.holds_states else x
+        return cls(x, y, hashes, _keys(hashes, twins, np.argsort(twins)), samples.holds_states)
 
     @property
     def has_copies(self) -> bool:
@@ -86,7 +88,9 @@ def _keys(hashes: Words, twins: Words, order: NDArray[np.intp]) -> Words:
 
 def row_hashes(x: NDArray[Any], texts: Mapping[int, NDArray[np.int64]] | None = None) -> Words:
     """Hash each row. `texts` gives, for each column of category numbers, a code for each category."""
-    x = _overlaps(x) if x.dtype.kind == "c" else x
+    if x.dtype.kind == "c":
+        # A phase changes the last digits. About one such copy in a thousand still crosses a step.
+        x = (_overlaps(x) / OVERLAP_STEP).round().astype(np.float32)
     factors = mixed(np.arange(x.shape[1], dtype=np.uint64)) | np.uint64(1)
     hashes, step = np.empty(len(x), np.uint64), max(1, _BLOCK // x.shape[1])
     for start in range(0, len(x), step):
@@ -98,14 +102,12 @@ def row_hashes(x: NDArray[Any], texts: Mapping[int, NDArray[np.int64]] | None = 
     return mixed(hashes)
 
 
-def _overlaps(states: NDArray[np.complex64]) -> NDArray[np.float32]:
+def _overlaps(states: NDArray[np.complex64]) -> NDArray[np.float64]:
     """Stand in for each state by the sizes of its overlaps with fixed vectors, which no global phase changes.
 
-    A phase does change the last digits, so the sizes are rounded. About one such copy in a thousand still
-    falls on the other side of a step. Model files depend on these numbers.
+    Model files depend on these numbers.
     """
     parts = mixed(np.arange(2 * _PROBES * states.shape[1], dtype=np.uint64)) / 2.0**63 - 1
     probes = parts.view(np.complex128).reshape(-1, _PROBES)
     blocks = np.array_split(states, states.size // _BLOCK + 1)
-    sizes = np.concatenate([np.abs(block @ probes) for block in blocks])
-    return (sizes / _OVERLAP_STEP).round().astype(np.float32)
+    return np.concatenate([np.abs(block @ probes) for block in blocks])

@@ -74,4 +74,4 @@ def _with_test_rows(data: Dataset, rows: Tensor, note: str) -> Dataset:
 
 
 def _hashes(x: Tensor) -> Words:
-    return row_hashes((x.cfloat() if x.is_complex() else x.float()).flatten(1).numpy(force=True))
+    return row_hashes(x.to(torch.complex64 if x.is_complex() else torch.float32).flatten(1).numpy(force=True))

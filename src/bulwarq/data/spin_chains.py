@@ -5,7 +5,7 @@ for the transverse-field Ising chain (Pfeuty 1970). It is Z_i-1 X_i Z_i+1 for th
 the solvable line on which Cong, Choi and Lukin (arXiv:1810.03787) train, though their chain is open.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,13 +55,13 @@ def ground_states(chain: Chain, h: NDArray[np.float64]) -> NDArray[np.complex64]
     coupling, field = (basis.T @ _sum_over_sites(word) @ basis for word in (chain.coupling, "X"))
     states = np.linalg.eigh(-coupling - h[:, None, None] * field).eigenvectors[..., 0] @ basis.T
     states *= np.sign(states.sum(1, keepdims=True))
-    return (states.round(7) + 0).astype(np.complex64)  # the last digits, and -0, depend on the solver
+    return np.asarray(states.round(7) + 0, np.complex64)  # the last digits, and -0, depend on the solver
 
 
 def _sum_over_sites(word: str) -> NDArray[np.float64]:
     total = np.zeros((2**_N_QUBITS,) * 2)
     for site in range(_N_QUBITS):
-        term = np.ones((1, 1))
+        term: NDArray[Any] = np.ones((1, 1))
         for letter in np.roll(list(word.ljust(_N_QUBITS, "I")), site):
             term = np.kron(term, _PAULIS[letter])
         total += term

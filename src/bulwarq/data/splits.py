@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from bulwarq.data.hashes import HashedRows, Words
+from bulwarq.data.hashes import OVERLAP_STEP, HashedRows, Words
 from bulwarq.data.samples import Mask
 from bulwarq.data.schema import Split
 from bulwarq.errors import InputError
@@ -152,6 +152,12 @@ def _is_altered_copy(rows: HashedRows, split: Split, same_fingerprint: bool) -> 
     errors = changes[varying, :2].max(1) / outline[varying, 1] * np.sqrt(split.n_rows)  # near 2 by chance
     if not len(errors):
         return False
+    if rows.states and same_fingerprint:  # each row moved by more than a phase does, and less than an edit
+        return bool(
+            OVERLAP_STEP / 400 < np.median(changes[:, :2].max(1)) * np.sqrt(split.n_rows) < OVERLAP_STEP
+        )
+    if rows.states:  # the digits of their overlaps show nothing
+        return bool(np.median(errors) < 0.01)
     if changes[:, 2].max() > 0.7:  # a feature gained or lost a digit
         return bool(np.median(errors) < 0.3)
     return not same_fingerprint and bool(np.median(errors) < 1e-4)
