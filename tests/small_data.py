@@ -14,6 +14,16 @@ def blobs(shape=(5,), n_classes=3, n_rows=96, bounds=None, **names):
     return bq.Dataset.from_arrays(x[:n_rows], y[:n_rows], x[n_rows:], y[n_rows:], bounds=bounds, **names)
 
 
+def state_clusters(n_qubits=3, n_classes=3, n_rows=96):
+    """Return complex states near a centre for each class, each with a global phase of its own."""
+    generator, size = torch.Generator().manual_seed(0), 2**n_qubits
+    y = torch.arange(2 * n_rows) % n_classes
+    centres = torch.randn(n_classes, size, dtype=torch.cfloat, generator=generator)
+    x = centres[y] + 0.1 * torch.randn(len(y), size, dtype=torch.cfloat, generator=generator)
+    x = x / x.norm(dim=1, keepdim=True) * torch.exp(7j * torch.rand(len(y), 1, generator=generator))
+    return bq.Dataset.from_arrays(x[:n_rows], y[:n_rows], x[n_rows:], y[n_rows:])
+
+
 def with_a_rare_class():
     """Return two overlapping clouds, of which class 1 holds one row in 25."""
     y = (torch.arange(1500) % 25 == 0).long()

@@ -11,8 +11,9 @@ import torch
 from qiskit.circuit import Parameter, QuantumCircuit
 
 import bulwarq as bq
+from bulwarq.circuits import ansatz
 from bulwarq.storage.model_file import FORMAT
-from tests.small_data import blobs
+from tests.small_data import blobs, state_clusters
 
 
 def imported(data):
@@ -36,12 +37,17 @@ def main():
         {"mass": [3.5, 1, None, 2, 8] * 6, "coat": ["grey", "red"] * 15, "kind": [*"abc"] * 10}
     )
     table, small = bq.load_data(frame, label="kind"), {"n_qubits": 2, "n_layers": 2}
+    states = state_clusters(n_qubits=3, n_rows=24)
     models = [
         trained(bq.models.reuploading, table, **small),
         trained(bq.models.amplitude, images, n_layers=2),
         trained(bq.models.convnet, images, n_filters=2, kernel_size=2),
         trained(bq.models.fourier, images, n_frequencies=2),
         trained(bq.models.hybrid, images, **small),
+        trained(bq.models.qcnn, states, n_layers=1),
+        trained(bq.models.kernel, states, n_support=4),
+        trained(bq.models.mlp, states, n_hidden=4),
+        trained(bq.models.custom, pairs, circuit=ansatz(3, 2, 1), inputs=[1, 0], observables=["ZI", "XY"]),
         trained(imported, pairs),
         (bq.train_split(images, "stiq", epochs=5, **small), images),
         (bq.train_split(images, "sealed", **small), images),
@@ -49,8 +55,11 @@ def main():
     folder = Path(__file__).parent / f"format-{FORMAT}"
     for model, data in models:
         bq.save(model, folder / f"{model.kind}.safetensors")
-        with torch.no_grad():
-            expected = {"x": data.x_test[:3].tolist(), "logits": model(data.x_test[:3]).tolist()}
+        x = data.x_test[:3]
+        expected = {
+            "x": (torch.view_as_real(x) if x.is_complex() else x).tolist(),
+            "logits": model(x).tolist(),
+        }
         (folder / f"{model.kind}.json").write_text(json.dumps(expected) + "\n")
 
 

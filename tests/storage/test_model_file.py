@@ -143,7 +143,7 @@ def test_fuzzed_bytes_are_refused_or_harmless(path):
 @pytest.mark.parametrize("kind", KINDS)
 def test_fuzzed_descriptions_load_or_get_one_clear_error(kind, path):
     values = [None, -1, 0, 1, 3, 10**12, 10**30, 0.5, "", "x", [], [0], [[1]], {}, True]
-    draw, stored = random.Random(kind), Path(__file__).parent / "format-1" / f"{kind}.safetensors"
+    draw, stored = random.Random(kind), min(Path(__file__).parent.glob(f"format-*/{kind}.safetensors"))
 
     def edit(description, tensors):
         part = draw.choice([description, description["config"], description["config"]])

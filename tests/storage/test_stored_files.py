@@ -21,6 +21,5 @@ def test_each_kind_has_a_file_in_the_current_format():
 def test_a_stored_file_gives_its_logits(path):
     model, expected = bq.load(path), json.loads(path.with_suffix(".json").read_text())
     assert model.kind == path.stem.partition("-")[0]
-    torch.testing.assert_close(
-        model(expected["x"]).float(), torch.tensor(expected["logits"]), atol=1e-3, rtol=0
-    )
+    x = torch.view_as_complex(torch.tensor(expected["x"])) if model.schema.states else expected["x"]
+    torch.testing.assert_close(model(x).float(), torch.tensor(expected["logits"]), atol=1e-3, rtol=0)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bulwarq.arguments.extras import needs_extra
+from bulwarq.arguments.states import as_states
 from bulwarq.arguments.tensors import ArrayLike, as_tensor, unit_rows
 from bulwarq.backends import Simulator
 from bulwarq.circuits import Circuit, z_on_each
@@ -135,12 +136,13 @@ def _parts(model: Exportable) -> tuple[Circuit, Observables]:
 def _bound(model: Exportable, x: ArrayLike | None) -> tuple[Tensor, Tensor | None]:
     """Return the angles and start amplitudes, in one row, for one input or else for an arbitrary one."""
     size = model.n_slots if isinstance(model, Circuit) else model.schema.n_features
-    row = torch.full((size,), 0.5) if x is None else as_tensor(x, "x").detach()
-    if row.numel() != size or row.is_complex() or not row.isfinite().all():
-        raise InputError(
-            f"x has shape {tuple(row.shape)}, but must be one input of {size} finite real numbers."
-        )
-    rows = row.reshape(1, size).cpu().double()
+    states = not isinstance(model, Circuit) and model.schema.states
+    row = torch.full((size,), size**-0.5 if states else 0.5) if x is None else as_tensor(x, "x").detach()
+    if row.numel() != size or (row.is_complex() and not states) or not row.isfinite().all():
+        wanted = f"state of {size} amplitudes" if states else f"input of {size} finite real numbers"
+        raise InputError(f"x has shape {tuple(row.shape)}, but must be one {wanted}.")
+    rows = row.reshape(1, size).cpu()
+    rows = as_states(rows, "x").to(torch.complex128) if states else rows.double()
     if isinstance(model, Circuit):
         return rows, None
     angles, start = _precise(model, rows)

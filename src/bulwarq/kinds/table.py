@@ -21,7 +21,7 @@ class Kind:
 
     title: str
     load: Callable[[], tuple[Any, ...]]
-    buildable: bool = True
+    buildable: bool = True  # from data alone
     runs_circuits: bool = True
     sealed: bool = False  # fitted in one pass, on rows that no label helped to choose
 
@@ -62,14 +62,22 @@ KINDS = {
     "amplitude": Kind(
         "Amplitude-encoded classifier", lambda: (models.Amplitude, models.amplitude, training.train)
     ),
+    "qcnn": Kind("Quantum convolutional network", lambda: (models.Qcnn, models.qcnn, training.train)),
+    "kernel": Kind("Fidelity-kernel classifier", lambda: (models.Kernel, models.kernel, training.train)),
     "hybrid": Kind("Hybrid classifier", lambda: (models.Hybrid, models.hybrid, training.train)),
     "convnet": Kind("ConvNet", lambda: (models.ConvNet, models.convnet, training.train), runs_circuits=False),
     "fourier": Kind(
         "Fourier net", lambda: (models.Fourier, models.fourier, training.train), runs_circuits=False
     ),
+    "mlp": Kind(
+        "Multilayer perceptron", lambda: (models.Mlp, models.mlp, training.train), runs_circuits=False
+    ),
     "stiq": Kind("STIQ split model", lambda: (split.Stiq, split.build_stiq, split.fit_stiq)),
     "sealed": Kind(
         "Sealed split model", lambda: (split.Sealed, split.build_sealed, split.fit_sealed), sealed=True
+    ),
+    "custom": Kind(
+        "Custom circuit", lambda: (models.Custom, models.build_custom, training.train), buildable=False
     ),
     "imported": Kind("Imported model", lambda: (interop.Imported,), buildable=False),
 }

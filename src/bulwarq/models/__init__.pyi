@@ -4,10 +4,17 @@ from .base import Classifier as Classifier
 from .calibration import UncalibratedWarning as UncalibratedWarning
 from .classical import ConvNet as ConvNet
 from .classical import Fourier as Fourier
+from .classical import Mlp as Mlp
 from .classical import convnet as convnet
 from .classical import fourier as fourier
+from .classical import mlp as mlp
+from .custom_model import Custom as Custom
+from .custom_model import build_custom as build_custom
+from .custom_model import custom as custom
 from .hybrid_model import Hybrid as Hybrid
 from .hybrid_model import hybrid as hybrid
+from .kernel_model import Kernel as Kernel
+from .kernel_model import kernel as kernel
 from .outputs import Outputs as Outputs
 from .qcnn_model import Qcnn as Qcnn
 from .qcnn_model import qcnn as qcnn

@@ -1,4 +1,4 @@
-"""The classical baselines of Wendlinger, Tscharke and Debus (arXiv:2404.16154)."""
+"""Classical baselines: a perceptron, and the two of Wendlinger, Tscharke and Debus (arXiv:2404.16154)."""
 
 import math
 from typing import Annotated
@@ -9,6 +9,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from bulwarq.arguments.settings import Seed, Settings
+from bulwarq.arguments.states import complex_rows
 from bulwarq.data import Dataset, Schema
 from bulwarq.errors import InputError
 from bulwarq.models.base import Classifier, builder
@@ -16,6 +17,7 @@ from bulwarq.models.layers import Scaling
 from bulwarq.models.recipe import Schedule
 
 Width = Annotated[int, Field(gt=0, le=2**16)]
+Depth = Annotated[int, Field(gt=0, le=64)]
 
 
 class ConvNetConfig(Settings):
@@ -72,6 +74,55 @@ class Fourier(Classifier):
 
     def schedule(self) -> Schedule:
         return Schedule(learning_rate=min(0.01, 0.05 / math.sqrt(self.schema.n_features)))
+
+
+class MlpConfig(Settings):
+    n_hidden: Width
+    depth: Depth
+
+
+class Overlaps(nn.Module):
+    """|<w, state>|^2 for trained vectors w. It sees every relative phase, and never the global one."""
+
+    def __init__(self, n_amplitudes: int, n_vectors: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(n_vectors, 2 * n_amplitudes) / 4)
+
+    def forward(self, states: Tensor) -> Tensor:
+        overlaps = states @ complex_rows(self.weight).mH
+        return overlaps.real.square() + overlaps.imag.square()
+
+
+class Mlp(Classifier):
+    """A multilayer perceptron with ReLU. On states, its first hidden layer is `Overlaps`."""
+
+    kind = "mlp"
+    Config = MlpConfig
+
+    def __init__(self, schema: Schema, config: MlpConfig) -> None:
+        super().__init__(schema, config)
+        n_features, width = schema.n_features, config.n_hidden
+        self.front = nn.Identity() if schema.states else Scaling(n_features)
+        first = [Overlaps(n_features, width)] if schema.states else [nn.Linear(n_features, width), nn.ReLU()]
+        self.hidden = nn.Sequential(*first)
+        for _ in range(config.depth - 1):
+            self.hidden.extend([nn.Linear(width, width), nn.ReLU()])
+        self.head = nn.Linear(width, schema.n_classes)
+
+    def logits(self, rows: Tensor) -> Tensor:
+        return self.head(self.hidden(self.front(rows)))  # type: ignore[no-any-return]
+
+    def schedule(self) -> Schedule:
+        return Schedule(learning_rate=0.003)
+
+
+@builder
+def mlp(data: Dataset, *, n_hidden: Width = 128, depth: Depth = 2, seed: Seed = 0) -> Mlp:
+    """Return an untrained perceptron for `data`, with `depth` hidden layers of `n_hidden` units."""
+    model = Mlp(data.schema, MlpConfig(n_hidden=n_hidden, depth=depth))
+    if isinstance(model.front, Scaling):
+        model.front.fit(data)
+    return model
 
 
 @builder
