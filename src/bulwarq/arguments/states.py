@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.overrides import wrap_torch_function
 
 from bulwarq.arguments.tensors import ArrayLike, as_tensor, check_finite
 from bulwarq.errors import InputError, RowError
@@ -20,6 +21,13 @@ def as_states(values: ArrayLike, name: str, row_name: Callable[[int], str] = "Ro
             "number of amplitudes is a power of two. Give one state vector per row."
         )
     x = x.to(torch.promote_types(x.dtype, torch.complex64))
+    check_norms(x, name)
+    return x
+
+
+@wrap_torch_function(lambda x, name: (x,))  # so that a tracer can skip it
+def check_norms(x: Tensor, name: str) -> None:
+    """Refuse a row that is no unit vector."""
     norms = real_rows(x.detach()).square().sum(1).sqrt()
     if len(wrong := (~((norms - 1).abs() <= NORM_TOLERANCE)).nonzero()):
         check_finite(x, name)
@@ -27,7 +35,6 @@ def as_states(values: ArrayLike, name: str, row_name: Callable[[int], str] = "Ro
         raise RowError(
             f"{row_name(row)} of {name} has norm {norms[row]:.6g}, but a state has norm 1. Divide by it."
         )
-    return x
 
 
 def real_rows(x: Tensor) -> Tensor:

@@ -99,11 +99,14 @@ def times(rows: Tensor, matrix: Tensor) -> Tensor:
     return rows.new_zeros(len(rows), matrix.shape[1]).index_add_(1, targets, rows[:, sources] * values)
 
 
-def read_form(model: nn.Module, shape: torch.Size, outputs: Outputs) -> Form:
-    """Return the form of a `local_copy` that takes inputs of `shape`, or refuse it with the reason."""
-    n_rows = min(max(VALUES_PER_CHUNK // shape.numel(), 2), 256)
+def read_form(model: nn.Module, shape: torch.Size, outputs: Outputs, *, states: bool = False) -> Form:
+    """Return the form of a `local_copy` that takes inputs of `shape`, or refuse it with the reason.
+
+    With `states`, the angles are fixed, and each part's `fixed_state` is what it makes of `probe_state`.
+    """
+    n_rows = 2 if states else min(max(VALUES_PER_CHUNK // shape.numel(), 2), 256)
     with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"):
-        program, requests = affine_program(copy.deepcopy(model).double(), shape)
+        program, requests = affine_program(copy.deepcopy(model).double(), shape, states=states)
 
         def origin(size: int) -> Tensor:
             return torch.zeros(n_rows, size, dtype=torch.float64, requires_grad=True)
@@ -125,7 +128,7 @@ def read_form(model: nn.Module, shape: torch.Size, outputs: Outputs) -> Form:
             several = len(requests) > 1 or request.n_runs > 1
             if amplitude and (several or any(rows.any() for rows in jacobian(angles[:, 0], x))):
                 raise refusal("it encodes the input in amplitudes, and also in angles or in another circuit")
-            states = fronts["state"][0].detach() if "state" in fronts else request.fixed_state
+            starts = fronts["state"][0].detach() if "state" in fronts else request.fixed_state
             heads = torch.cat([*jacobian(logits, measured[request.value])]).chunk(request.n_runs, 1)
             varying = fronts["state"] if amplitude else angles
             blocks.append(varying.flatten(1))
@@ -139,11 +142,16 @@ def read_form(model: nn.Module, shape: torch.Size, outputs: Outputs) -> Form:
                         head=head,
                         columns=slice(first, first := first + varying.shape[2]),
                         fixed_angles=angles[0].detach().clone() if amplitude else None,
-                        fixed_state=None if amplitude or states is None else states[run],
+                        fixed_state=None if amplitude or starts is None else starts[run],
                     )
                 )
         circuit_inputs = torch.cat(blocks, 1)
-        weight = torch.cat([rows.to_sparse() for rows in jacobian(circuit_inputs, x)]).coalesce()
+        if states:  # no angle varies
+            weight = torch.sparse_coo_tensor(
+                size=(first, shape.numel()), dtype=x.dtype, check_invariants=False
+            ).coalesce()
+        else:
+            weight = torch.cat([rows.to_sparse() for rows in jacobian(circuit_inputs, x)]).coalesce()
     if len(weight.values()) >= _SPARSE_BELOW * weight.numel():
         weight = weight.to_dense()
     return Form(weight, circuit_inputs[0].detach().clone(), tuple(parts), logits[0].detach().clone())

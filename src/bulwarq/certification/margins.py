@@ -13,6 +13,7 @@ from bulwarq.certification.spectra import is_diagonal, spectrum
 from bulwarq.circuits import Slot
 from bulwarq.circuits.outcomes import Outcomes
 
+_OWN_PRECISION = 1e-11  # of the proofs' arithmetic, which matters once the model is in float64 too
 _ROUNDINGS = 4  # units of precision allowed to a short chain of classical steps
 _ROUNDINGS_PER_FACTOR = 0.25  # and to each factor of a circuit, since a repeated gate's errors add up in step
 
@@ -40,7 +41,7 @@ class Margins:
     @classmethod
     def of(cls, form: Form, labels: Tensor, precision: float, confidence: float) -> Self:
         """Return the margins of each row over each of its rivals, row by row."""
-        n_classes = len(form.offset)
+        n_classes, precision = len(form.offset), max(precision, _OWN_PRECISION)
         row, rival = (labels[:, None] != torch.arange(n_classes)).nonzero().T
         kinds, kind = (labels[row] * n_classes + rival).unique(return_inverse=True)
         ours, theirs = kinds // n_classes, kinds % n_classes

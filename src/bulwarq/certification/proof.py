@@ -16,9 +16,11 @@ from bulwarq.certification.bounds import METHODS
 from bulwarq.certification.branching import Search, default_budget
 from bulwarq.certification.components import find_components
 from bulwarq.certification.confidence import Confidence
+from bulwarq.certification.eigenbases import read_eigenbases
+from bulwarq.certification.exact_prover import ExactProver
 from bulwarq.certification.form import VALUES_PER_CHUNK, read_form
 from bulwarq.certification.margins import Margins
-from bulwarq.certification.radii import certified_radii
+from bulwarq.certification.radii import agreeing_with, certified_radii
 from bulwarq.certification.reach import Reach, lipschitz_constants
 from bulwarq.certification.recording import drop_shots, local_copy, refusal
 from bulwarq.models.outputs import PROBABILITIES
@@ -30,7 +32,6 @@ from bulwarq.threats import Threat
 _ROWS_PER_BLOCK = 256
 _HALVINGS = 3  # of the range in which branch and bound seeks a row's radius
 _RADIUS_BUDGET_DIVISOR = 64  # each with the budget divided by this
-_OWN_PRECISION = 1e-11  # of the proofs' arithmetic, which matters once the model is in float64 too
 _OUTCOMES: dict[Method, Outcome] = {"misclassified": "broken", "attack": "broken", "none": "undecided"}
 
 
@@ -53,6 +54,8 @@ def certify(
     any other model raises `UnsupportedError`. `budget` is the circuit runs that branch and bound may spend
     on a row: by default more for small circuits, and 0 turns it off. `confidence` concerns shots alone.
     `weights` says how much each row counts in the totals.
+
+    States must go unchanged into circuits with fixed angles. Their worst case has a closed form.
     """
     model = attackable(model, x)
     x, stated, exact = as_tensor(x, "x").cpu(), local_copy(model), local_copy(model)
@@ -62,13 +65,19 @@ def certify(
         problem = Problem.of(victim, y, threat, seed=seed)
         victim.check_not_empty()
         weighting = weighting_of(victim.rows, weights)
-        form, ball = read_form(stated, victim.shape, victim.outputs), problem.ball
+        prover: _Prover | ExactProver
+        if victim.x.is_complex():
+            bases = read_eigenbases(stated, victim.shape.numel(), victim.outputs)
+            form, lipschitz, budget = bases.form, None, 0
+            prover = ExactProver(problem, bases, threat.eps, confidence)
+        else:
+            form, ball = read_form(stated, victim.shape, victim.outputs), problem.ball
+            unrounded = torch.full(ball.radius.shape, threat.eps, dtype=torch.float64)
+            wide = ball.moved_to(ball.centre.double()).resized(unrounded)
+            lipschitz, budget = lipschitz_constants(form), default_budget(form) if budget is None else budget
+            prover = _Prover(problem, Reach(form, wide), budget, confidence)
         if victim.calling.mixes_rows:  # each row now runs alone, which would hide this from `_check_form`
             raise refusal("it is random, mixes the rows of a batch, or keeps state between calls")
-        unrounded = torch.full(ball.radius.shape, threat.eps, dtype=torch.float64)
-        wide = ball.moved_to(ball.centre.double()).resized(unrounded)
-        budget = default_budget(form) if budget is None else budget
-        prover = _Prover(problem, Reach(form, wide), budget, confidence)
         size = min(max(VALUES_PER_CHUNK // victim.shape.numel(), 1), _ROWS_PER_BLOCK)
         blocks = [
             prover.decide(rows) for rows in tracked(problem.indices.split(size), "Proving", show=progress)
@@ -86,7 +95,7 @@ def certify(
             ],
             methods=prover.methods,
             counterexamples=prover.judge.inputs()[broken],
-            lipschitz=lipschitz_constants(form),
+            lipschitz=lipschitz,
             confidence=confidence,
             shots=min((part.shots for part in form.parts if part.shots), default=None),
             budget=budget,
@@ -109,7 +118,7 @@ class _Prover:
     def decide(self, rows: Tensor) -> dict[str, Tensor]:
         """Append the method that decides each of `rows`, and return their figures."""
         reach, judge = self.reach, self.judge
-        precision = max(torch.finfo(self.problem.ball.centre.dtype).eps, _OWN_PRECISION)
+        precision = torch.finfo(self.problem.ball.centre.dtype).eps
         margins = Margins.of(reach.form, self.problem.goal.labels[rows], precision, self.confidence)
         margins, eps = replace(margins, row=rows[margins.row]), reach.ball.radius[rows, 0]
 
@@ -136,9 +145,7 @@ class _Prover:
         }
         names, first = list(stages), torch.stack([*stages.values()]).byte().argmax(0)
         self.methods += [names[i] for i in first.tolist()]
-        radius = certified_radii(reach, margins, lead)
-        # The bounds are not strictly monotone in eps, and the curve must agree with the outcomes.
-        radius = torch.where(proved, radius.maximum(eps), radius.where(radius < eps, eps.nextafter(0 * eps)))
+        radius = agreeing_with(proved, certified_radii(reach, margins, lead), eps)
         return {
             "radius": self._widened(rows, margins, radius, proved),
             "margin": by_row(lower + margins.sampling).amin(1),

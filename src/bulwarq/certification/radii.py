@@ -71,3 +71,8 @@ def _shrink(reach: Reach, margins: Margins, low: Tensor, high: Tensor) -> Tensor
         bracket = low.numpy(), high.numpy()
         find_root(excess, bracket, args=(np.arange(len(low)),), tolerances=tolerances, maxiter=200)
     return best
+
+
+def agreeing_with(proved: Tensor, radius: Tensor, eps: Tensor) -> Tensor:
+    """Make the curve agree with the outcomes at `eps`, since bounds are not strictly monotone in it."""
+    return torch.where(proved, radius.maximum(eps), radius.where(radius < eps, eps.nextafter(0 * eps)))

@@ -19,11 +19,13 @@ from bulwarq.models.declaration import declaration_of
 from bulwarq.models.model_state import backends_of, check_callable, hosts_of, replaced_backends
 
 
-def refusal(reason: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"No exact proof covers this model: {reason}. certify_smoothed gives certificates for the smoothed "
-        "version of any model."
+def refusal(reason: str, *, states: bool = False) -> UnsupportedError:
+    instead = (
+        "evaluate attacks any model of states"
+        if states
+        else "certify_smoothed gives certificates for the smoothed version of any model of real features"
     )
+    return UnsupportedError(f"No exact proof covers this model: {reason}. {instead}.")
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ from bulwarq.arguments.settings import checked
 from bulwarq.arguments.tensors import ArrayLike, as_labels
 from bulwarq.attacks import Victim, examined
 from bulwarq.certification.confidence import Confidence
-from bulwarq.errors import InputError
+from bulwarq.errors import InputError, UnsupportedError
 from bulwarq.models.model_state import Model
 from bulwarq.output.progress import tracked
 from bulwarq.results.base import ThreatRecord
@@ -40,6 +40,11 @@ def certify_smoothed(
     it, and is not clipped to the input bounds. Any torch module will do, a random one included.
     """
     with examined(model, x, seed=seed, batch_size=batch_size) as victim:
+        if victim.x.is_complex():
+            raise UnsupportedError(
+                "These inputs are quantum states, and Gaussian noise would take them off the unit sphere. "
+                "Use certify(model, x, y, Infidelity(eps)), which is exact on states."
+            )
         victim.check_not_empty()
         labels = as_labels(y, len(victim.rows), victim.n_classes).cpu()
         noise = victim.facing(L2(sigma, bounds=None, scale=scale))

@@ -19,7 +19,21 @@ from bulwarq.program.listing import FIRST_STEP, INPUT, Instruction
 from bulwarq.program.operations import CIRCUIT, short_name
 from bulwarq.program.runner import Program
 from bulwarq.program.tracer import Tracer
+from bulwarq.torch_internals import is_mutable
 
+# What may happen to a state on its way to a circuit, such as padding it for extra qubits.
+_REARRANGING = {
+    "cat",
+    "stack",
+    "clone",
+    "copy",
+    "to_copy",
+    "repeat",
+    "repeat_interleave",
+    "constant_pad_nd",
+    "index",
+    "index_select",
+}
 _FRONT, _HEAD = "its angles or amplitudes are not affine in the input", "its head is not linear"
 
 
@@ -63,25 +77,84 @@ class _StrictTracer(Tracer):
     def error(self, problem: str, advice: str) -> Exception:
         return refusal(f"{f'{_HEAD}, or ' if self.runs else ''}{_FRONT} (it {problem})")
 
+    def records(self, state: Tensor | None) -> bool:
+        """Say whether a circuit's start belongs in the program."""
+        return self.follows(state)
+
+
+class _StateTracer(_StrictTracer):
+    """The input is a state. It may be rearranged and given to circuits, and no other use of it may count."""
+
+    def __init__(self, sample: Tensor) -> None:
+        super().__init__(torch.zeros(sample.shape), {})  # an input that nothing reads
+        self._lose(sample)
+        self._altered: set[int] = set()  # storages of anything else that was made from the state
+
+    def apply(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        given = [t for arg in (*args, *kwargs.values()) for t in _listed(arg) if self.follows(t)]
+        if not any(map(self._is_complex, given)):
+            return super().apply(func, args, kwargs)
+        name = short_name(func.__name__)
+        if torch.Tag.dynamic_output_shape in func.tags and (name != "index" or self.follows(args[1])):
+            self.refuse_reading(name)
+        result = Tracer.apply(self, func, args, kwargs)
+        linear = name in _REARRANGING or (name == "mul" and len(given) == 1)  # as in a Kronecker product
+        if not (linear and all(map(self._is_intact, given))):
+            made = {_storage(tensor) for tensor in _listed(result) if self.follows(tensor)}
+            self._altered |= made if is_mutable(func) else made - {*map(_storage, given)}  # not views
+        return result
+
+    def _is_intact(self, tensor: Tensor) -> bool:
+        return self._is_complex(tensor) and _storage(tensor) not in self._altered
+
+    def records(self, state: Tensor | None) -> bool:
+        if state is not None and self.follows(state) and not self._is_intact(state):
+            self.refuse("changes the state before a circuit gets it")
+        return False
+
+    def check_real(self, tensors: Any) -> None:
+        if self._is_complex(tensors):
+            self.refuse("computes its angles or its outputs from the amplitudes themselves")
+
+    def error(self, problem: str, advice: str) -> Exception:
+        return refusal(f"its outputs are no quadratic form in the state (it {problem})", states=True)
+
+
+def _listed(thing: Any) -> list[Any]:
+    return list(thing) if isinstance(thing, list | tuple) else [thing]
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def probe_state(size: int) -> Tensor:
+    """Return the state [1, size] on which a model is traced. It is irregular, and its real parts rise."""
+    drawn = torch.randn(size, dtype=torch.complex128, generator=torch.Generator().manual_seed(0))
+    return (drawn[drawn.real.argsort()] / drawn.norm())[None]  # type: ignore[no-any-return]
+
 
 class _TracedBackend(StandIn, OutcomeReader):
-    def __init__(self, backend: Backend, tracer: Tracer, requests: list[Any]) -> None:
+    def __init__(self, backend: Backend, tracer: _StrictTracer, requests: list[Any]) -> None:
         self._backend, self._tracer, self._requests = backend, tracer, requests
 
     def answer(self, circuit: Circuit, angles: Tensor, observables: Observables, state: Any) -> Tensor:
         state = None if state is None else as_tensor(state, "state").expand(len(angles), -1)
-        fixed, traced = (None, state) if self._tracer.follows(state) else (state, None)
+        fixed, traced = (None, state) if self._tracer.records(state) else (state, None)
         zeros = self._tracer.answer(circuit, angles, observables, traced, request=len(self._requests))
         self._requests.append(
-            (self._backend, circuit, observables, fixed if fixed is None else fixed.clone())
+            (self._backend, circuit, observables, fixed if fixed is None else fixed.detach().clone())
         )
         return zeros.requires_grad_().clone()
 
 
-def affine_program(model: nn.Module, shape: torch.Size) -> tuple[Program, list[Request]]:
+def affine_program(
+    model: nn.Module, shape: torch.Size, *, states: bool = False
+) -> tuple[Program, list[Request]]:
     """Trace a frozen float64 model on one input. Return its program, shown to be affine, and its circuits."""
-    sample = torch.zeros(1, *shape, dtype=torch.float64, requires_grad=True).clone()
-    tracer, made = _StrictTracer(sample.detach(), {}), []  # type: ignore[var-annotated]
+    sample = probe_state(shape.numel()) if states else torch.zeros(1, *shape, dtype=torch.float64)
+    sample, made = sample.requires_grad_().clone(), list[Any]()
+    tracer = _StateTracer(sample.detach()) if states else _StrictTracer(sample.detach(), {})
     try:
         with (
             replaced_backends(model, lambda backend: _TracedBackend(backend, tracer, made)),
@@ -118,7 +191,7 @@ def affine_program(model: nn.Module, shape: torch.Size) -> tuple[Program, list[R
     if INPUT in head.sources:
         raise refusal("its head reads the input as well as the expectations")
     if head.curve:
-        raise refusal(f"{_HEAD} (it applies {head.curve})")
+        raise refusal(f"{_HEAD} (it applies {head.curve})", states=states)
     program = Program(listing).double()
     program.constants.copy_(constants)
     return program, requests

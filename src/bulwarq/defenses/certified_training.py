@@ -5,6 +5,8 @@ margin's half-range, and S is the most that the threat shifts the circuit's angl
 cross-entropy of these guaranteed margins, scaled so that N counts as `sharpness` logits. It rewards a large
 margin and a small encoding. `docs/certificates.md` derives the bound.
 
+On states, the margins are the exact worst cases under `Infidelity`, in the model's own logits.
+
 No proof depends on a constant here, because `certify` bounds the trained model afresh. The constants
 change only how accurate the model is and how many of its rows can be proved.
 """
@@ -19,17 +21,19 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from bulwarq.arguments.settings import check_fields
+from bulwarq.arguments.states import in_precision
 from bulwarq.attacks import frozen
 from bulwarq.certification.bounds import curvature
+from bulwarq.certification.eigenbases import read_eigenbases, unit
 from bulwarq.certification.form import read_form
 from bulwarq.certification.reach import extent
 from bulwarq.certification.recording import local_copy
 from bulwarq.certification.training_bounds import half_ranges_and_shifts
 from bulwarq.defenses.class_offsets import absorb_offsets, loss_with_offsets
-from bulwarq.errors import UnsupportedError
-from bulwarq.models.declaration import declaration_of, outputs_of
+from bulwarq.errors import InputError, UnsupportedError, option
+from bulwarq.models.declaration import class_logits, declaration_of, outputs_of
 from bulwarq.models.recipe import Schedule
-from bulwarq.threats import Threat, check_threat
+from bulwarq.threats import Infidelity, Threat, check_threat
 from bulwarq.threats.balls import Ball
 from bulwarq.training.objective import Objective, check_progress
 
@@ -77,6 +81,8 @@ class Certified(Objective):
     Margins count as a fraction of their half-range, times `sharpness`. A sharper loss settles for a fainter
     signal, which is proved more often but needs more shots: their number grows with its square. The
     default is 100 for fewer than 64 features, where more gains little, and otherwise 1500.
+
+    Under `Infidelity` the margins are exact and keep the model's own scale, so there is no `sharpness`.
     """
 
     name = "certified"
@@ -87,9 +93,21 @@ class Certified(Objective):
     def __post_init__(self) -> None:
         check_threat(self.threat)
         check_fields(self)
+        if self._exact and self.sharpness:
+            raise InputError(
+                "Training on states keeps the scale of the model's own logits. "
+                f"Leave out {option('sharpness', self.sharpness)}."
+            )
+
+    @property
+    def _exact(self) -> bool:
+        return isinstance(self.threat, Infidelity)
 
     def __call__(self, model: nn.Module, x: Tensor, y: Tensor, progress: float = 1.0) -> Tensor:
         check_progress(progress)
+        if self._exact:
+            self.threat.for_model(model, x)
+            return F.cross_entropy(_worst_logits(model, x, y, self.threat.eps * min(1, progress / _RAMP)), y)
         grown = min(1, progress / _RAMP) if x.shape[1:].numel() < _MANY_FEATURES else 1
         worst, mean, sharpness, clean_loss = self._guarantee(model, x, y, grown)
         return loss_with_offsets(worst, y, mean, sharpness, progress) + clean_loss
@@ -127,7 +145,8 @@ class Certified(Objective):
 
     def check(self, model: nn.Module, x: Tensor) -> None:
         self.threat.for_model(model, x)
-        if any(part.shots for part in read_form(local_copy(model), x.shape[1:], outputs_of(model, x)).parts):
+        form = read_form(local_copy(model), x.shape[1:], outputs_of(model, x), states=self._exact)
+        if any(part.shots for part in form.parts):
             raise UnsupportedError(
                 "Certified trains on exact expectations, and this model's backend has shots. Train "
                 "model.on(Simulator()), and lower sharpness to need fewer shots afterwards."
@@ -140,7 +159,7 @@ class Certified(Objective):
         The circuit stays as it was at the mean input, and the logits take the scale of the loss.
         """
         circuit = declaration_of(model).circuit
-        if circuit is None or (encoding := circuit.rescalable()) is None:
+        if self._exact or circuit is None or (encoding := circuit.rescalable()) is None:
             return
         rows, sharpness = circuit.rows(x[:: math.ceil(len(x) / _START_ROWS)]), self._sharpness(x)
         ball = self.threat.for_model(circuit, rows).around(rows)
@@ -163,10 +182,26 @@ class Certified(Objective):
 
     def finish(self, model: nn.Module, x: Tensor, y: Tensor) -> None:
         """Move the class offsets into the weights, if training was too short to do so."""
+        if self._exact:
+            return
         weights = [weight for weight in model.parameters() if weight.requires_grad]
         some = torch.randperm(len(x), generator=torch.Generator().manual_seed(0), device="cpu")[:_FINISH_ROWS]
         x, y = x[some].to(weights[0]), y[some].to(weights[0].device)
         absorb_offsets(weights, y, lambda: self._guarantee(model, x, y)[:2])
+
+
+def _worst_logits(model: nn.Module, x: Tensor, y: Tensor, eps: float) -> Tensor:
+    """Return 0 for each label and minus the least margin for each rival, [B, classes].
+
+    A minimum has the gradient of the function at its minimiser (Danskin), so the worst states need none.
+    """
+    with torch.no_grad(), torch.device("cpu"):
+        bases = read_eigenbases(local_copy(model), x.shape[1], outputs_of(model, x))
+        row, rival = (y.cpu()[:, None] != torch.arange(n_classes := len(bases.form.offset))).nonzero().T
+        worst = bases.worst_states(unit(x), row, y.cpu()[row], rival, eps)
+    logits, row, rival = class_logits(model, in_precision(worst, x)), row.to(y), rival.to(y)
+    leads = logits.gather(1, rival[:, None]) - logits.gather(1, y[row, None])
+    return logits.new_zeros(len(x), n_classes).index_put((row, rival), leads[:, 0])
 
 
 def _tangents(

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
+from bulwarq.arguments.states import check_norms
 from bulwarq.arguments.tensors import check_finite
 from bulwarq.backends.base import OutcomeReader, StandIn
 from bulwarq.circuits import Circuit
@@ -358,7 +359,7 @@ class _Functions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if func is check_finite:  # it reads values, but changes none
+        if func in (check_finite, check_norms):  # they read values, but change none
             return None
         if func is read_out and self.tracer.follows(args[0]):
             self.tracer.refuse_reading(args[1])

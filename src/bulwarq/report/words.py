@@ -24,6 +24,7 @@ METHODS = {
     "angle": "the angle bound",
     "second order": "the second-order bound",
     "branch and bound": "branch and bound",
+    "exact": "the exact solution",
 }
 _ATTACKS = {"verifier": "The verifier's search", "linear": "One linear step", "apgd": "APGD", "spsa": "SPSA"}
 _PROTECTIONS = {"stiq": "STIQ", "sealed": "Sealed"}

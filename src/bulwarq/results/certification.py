@@ -20,7 +20,9 @@ from bulwarq.results.base import (
 )
 
 Outcome = Literal["proved", "broken", "undecided"]
-Method = Literal["lipschitz", "angle", "second order", "branch and bound", "misclassified", "attack", "none"]
+Method = Literal[
+    "lipschitz", "angle", "second order", "branch and bound", "exact", "misclassified", "attack", "none"
+]
 
 
 class Lipschitz(Record):
@@ -74,7 +76,7 @@ class Certification(_Radii):
     counterexamples: Inputs = Field(repr=False)  # a misclassified input for each broken row, in order
     shots_needed: Reals = Field(repr=False)  # to keep the prediction at the row itself; inf if it is wrong
     robust_shots_needed: Reals = Field(repr=False)  # to keep it anywhere within reach; inf without a margin
-    lipschitz: Lipschitz | None  # amplitude encoding has none
+    lipschitz: Lipschitz | None  # amplitude encoding and states have none
     confidence: float
     shots: int | None  # of the model's backend
     budget: int  # circuit runs that branch and bound may spend on a row
