@@ -74,12 +74,12 @@ def test_a_direct_evaluation_refuses_labels_too():
         bq.evaluate(lambda x: 1.0 + (x[:, 0] < np.pi / 2), ROWS, Y, bq.Linf(0.1))
 
 
-def test_jax_may_add_at_an_index_and_round():
+def test_jax_may_add_at_an_index_and_round(tmp_path):
     def function(x, w):
         return circuit(x.at[jnp.array([0, 0, 1, 5])].add(jnp.r_[x, w, 9.0]), jnp.round(5 * w + 1))
 
     model = bq.import_model(function, DATA, weights={"w": jnp.array([0.25])})
-    assert not model.declaration().untraced
+    bq.save(model, tmp_path / "model.safetensors")
     assert_allclose(outputs(model), [function(jnp.array(x), jnp.array([0.25])) for x in X], atol=1e-5)
 
 

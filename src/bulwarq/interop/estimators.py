@@ -120,7 +120,7 @@ def estimator_source(estimator: Any) -> Source:
         outputs=PROBABILITIES if method == "predict_proba" else decision,
         rule=DecisionRule(classes, predict),
         shots=lambda: runs.qnodes.shots,
-        feature_names=tuple(max(columns, key=len)),  # often only its scaler has noted them
+        feature_names=max(map(tuple, columns), key=len),  # often only its scaler has noted them
     )
 
 

@@ -143,7 +143,7 @@ def _added(step: Any, x: Any, indices: Any, updates: Any) -> Tensor:
         np.zeros(updates.shape, np.float32),
     )
     goes_to = np.ravel(transpose(numbers)[0]) == numbers.reshape(-1, 1)
-    return x + (_tensor(goes_to).double() @ updates.double().flatten()).reshape(x.shape).to(x.dtype)
+    return torch.add(x, torch.mv(_tensor(goes_to).double(), updates.double().flatten()).view(x.shape).to(x))
 
 
 def _round(x: Tensor, rounding_method: Any) -> Tensor:
