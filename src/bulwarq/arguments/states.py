@@ -21,12 +21,12 @@ def as_states(values: ArrayLike, name: str, row_name: Callable[[int], str] = "Ro
             "number of amplitudes is a power of two. Give one state vector per row."
         )
     x = x.to(torch.promote_types(x.dtype, torch.complex64))
-    check_norms(x, name)
+    check_norms(x, name, row_name)
     return x
 
 
-@wrap_torch_function(lambda x, name: (x,))  # so that a tracer can skip it
-def check_norms(x: Tensor, name: str) -> None:
+@wrap_torch_function(lambda x, *_: (x,))  # so that a tracer can skip it
+def check_norms(x: Tensor, name: str, row_name: Callable[[int], str]) -> None:
     """Refuse a row that is no unit vector."""
     norms = real_rows(x.detach()).square().sum(1).sqrt()
     if len(wrong := (~((norms - 1).abs() <= NORM_TOLERANCE)).nonzero()):
