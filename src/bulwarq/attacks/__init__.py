@@ -4,12 +4,14 @@ from bulwarq.attacks.apgd import APGD
 from bulwarq.attacks.base import Attack
 from bulwarq.attacks.boundary import Boundary
 from bulwarq.attacks.judge import Judge
+from bulwarq.attacks.local_unitary import LocalUnitary
 from bulwarq.attacks.margin import Margin
 from bulwarq.attacks.minimum_norm import MinimumNorm
 from bulwarq.attacks.pgd import FGSM, PGD, ascend
 from bulwarq.attacks.problem import Problem
 from bulwarq.attacks.random_search import Noise, Square
 from bulwarq.attacks.spsa import SPSA
+from bulwarq.attacks.universal import Universal
 from bulwarq.attacks.victim import Victim, examined
 from bulwarq.models.model_state import frozen
 
@@ -21,11 +23,13 @@ __all__ = [
     "Attack",
     "Boundary",
     "Judge",
+    "LocalUnitary",
     "Margin",
     "MinimumNorm",
     "Noise",
     "Problem",
     "Square",
+    "Universal",
     "Victim",
     "ascend",
     "examined",

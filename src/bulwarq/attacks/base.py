@@ -1,6 +1,8 @@
 """What all attacks share: checked settings, and one way to be called."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from pydantic import ValidationError
@@ -40,14 +42,31 @@ class Attack(Settings):
         `target` is a class to aim for, or one for each row. The model runs in eval mode on at most
         `batch_size` rows at a time, and is left as it was found.
         """
-        model = attackable(model, x)
-        Problem.of(Victim(model, x), y, threat, target=target)  # refuse bad input before a shot is paid for
-        with examined(model, x, seed=seed, batch_size=batch_size) as victim:
-            problem = Problem.of(victim, y, threat, target=target, seed=seed)
+        with self._posed(model, x, y, threat, target, seed, batch_size) as problem:
             judge = Judge(problem)
             for rows in problem.blocks(problem.indices) if threat.eps else ():
                 judge.consider(self.propose(problem[rows]), rows)
             return judge.inputs()
+
+    def check(self, threat: Threat) -> None:
+        """Refuse a threat under which this attack has no meaning."""
+
+    @contextmanager
+    def _posed(
+        self,
+        model: Any,
+        x: ArrayLike,
+        y: ArrayLike,
+        threat: Threat,
+        target: ArrayLike,
+        seed: int,
+        batch_size: int | None,
+    ) -> Iterator[Problem]:
+        model = attackable(model, x)
+        Problem.of(Victim(model, x), y, threat, target=target)  # refuse bad input before a shot is paid for
+        self.check(threat)
+        with examined(model, x, seed=seed, batch_size=batch_size) as victim:
+            yield Problem.of(victim, y, threat, target=target, seed=seed)
 
     @abstractmethod
     def propose(self, problem: Problem) -> Tensor:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from bulwarq.arguments.states import shaped_like
+from bulwarq.arguments.states import real_rows, shaped_like
 from bulwarq.attacks.problem import Problem
 
 
@@ -52,8 +52,10 @@ class Judge:
     def inputs(self) -> Tensor:
         """Return the worst cases in the shape and precision of the user's batch, and on its device."""
         x, ball, points = self.problem.victim.x, self.problem.ball, self.worst.points
-        if not x.is_floating_point() or x.dtype == points.dtype:
-            return shaped_like(points.to(x.device), x)
-        exact = x.flatten(1).to(points.device)
-        recast, moved = ball.moved_to(exact), points != ball.centre
-        return recast.project(points.to(exact).where(moved, exact)).where(moved, exact).to(x).view(x.shape)
+        exact = real_rows(x).to(points.device)
+        if exact.is_floating_point() and exact.dtype != points.dtype:
+            moved = points != ball.centre
+            if x.is_complex():  # a state keeps its norm only if it moves as a whole
+                moved = moved.any(1, keepdim=True)
+            points = ball.moved_to(exact).project(points.to(exact).where(moved, exact)).where(moved, exact)
+        return shaped_like(points.to(x.device), x)

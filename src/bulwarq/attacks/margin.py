@@ -62,9 +62,9 @@ def _fresh_starts(pairs: Problem, guided: float) -> Tensor:
     classes, order = victim.predictions.sort(stable=True)
     first, end = (torch.searchsorted(classes, wanted, right=right) for right in (False, True))
     picks = (first + (pairs.uniform(len(pairs)) * (end - first)).long()).clamp(max=len(order) - 1)
-    heading = ((victim.rows[order[picks]] - ball.centre) / ball.stretch.square()).nan_to_num(0, 0, 0)
+    heading = ball.heading(victim.rows[order[picks]])
     chosen = (end > first) & (pairs.uniform(len(pairs)) < guided)
-    return ball.furthest(heading.where(chosen[:, None], pairs.uniform(*heading.shape) - 0.5))
+    return ball.furthest(heading.where(chosen[:, None], ball.oriented(pairs.uniform(*heading.shape) - 0.5)))
 
 
 def closest_rivals(problem: Problem, count: int, best: Lowest) -> tuple[Tensor, Problem]:

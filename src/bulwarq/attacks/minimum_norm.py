@@ -40,6 +40,7 @@ class MinimumNorm(Attack):
     def _track(self, problem: Problem, points: Tensor, rows: Tensor, nearest: Lowest, misses: Lowest) -> None:
         """Follow the decision boundary towards its nearest point, staying just beyond it."""
         radius, tolerance = problem.ball.distance(points)[:, None], problem.victim.tolerance
+        power = problem.ball.power  # the margin is linear in a step's length, not always in its distance
         for step in range(self.steps):
             ball, remaining = problem.ball, (1 + math.cos(math.pi * step / self.steps)) / 2
             logits, gradient = problem.slope(points, margin_loss)
@@ -50,15 +51,17 @@ class MinimumNorm(Attack):
             known = radius.where(radius > 0, ball.radius)
             gain = (gradient * (ball.resized(known).furthest(gradient) - ball.centre)).sum(1, keepdim=True)
             short = 2 * tolerance - margin_loss(logits, problem.goal)[:, None]
-            wanted = (radius + known * short / gain).nan_to_num(0) * (1 + 0.02 * remaining)
+            length, known_length = radius ** (1 / power), known ** (1 / power)
+            wanted = (length + known_length * short / gain).nan_to_num(0).clamp(min=0) ** power
+            wanted = wanted * (1 + 0.02 * remaining)
             wanted = wanted.clamp(radius / 2, (2 * known).minimum(ball.radius))
-            points = ball.centre + (points - ball.centre) * (wanted / known)
+            points = ball.centre + (points - ball.centre) * (wanted / known) ** (1 / power)
             size = wanted * (2 if step == 0 else 0.01 + 0.8 * remaining)
             points, radius = ball.resized(wanted).step(points, gradient, size), wanted
 
             if step == self.steps // 3:  # by now it shows which runs cannot win
-                estimate = (radius + known * (short / gain).clamp(min=0))[:, 0]
-                going = estimate <= 1.3 * nearest.score[rows].minimum(ball.radius[:, 0])
+                estimate = (radius ** (1 / power) + known_length * (short / gain).clamp(min=0))[:, 0]
+                going = estimate <= 1.3 * nearest.score[rows].minimum(ball.radius[:, 0]) ** (1 / power)
                 if not going.any():
                     return
                 problem, points, radius, rows = problem[going], points[going], radius[going], rows[going]

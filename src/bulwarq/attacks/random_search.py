@@ -7,6 +7,7 @@ from torch import Tensor
 from bulwarq.attacks.base import Attack
 from bulwarq.attacks.judge import Lowest
 from bulwarq.attacks.problem import Problem
+from bulwarq.threats.fidelity_ball import FidelityBall
 
 _TRIALS = 8  # a row in each call of the model, whose overhead would otherwise dominate
 _MOST_CHANNELS = 4
@@ -46,7 +47,7 @@ class Square(Attack):
                 points = _shifted(trials, best.points[rows], layout, done / rounds)
             else:
                 stripes = (problem.uniform(len(rows), layout[0], 1, *layout[2:]) - 0.5).sign()
-                points = trials.ball.furthest(stripes.expand(-1, *layout).flatten(1))
+                points = trials.ball.furthest(trials.ball.oriented(stripes.expand(-1, *layout).flatten(1)))
             best.score = best.score.nextafter(best.score + 1)  # so that a tie wins, and a plateau is crossed
             best.offer(points, trials.margin(points), rows)
             going = (best.score[rows] >= problem.enough).nonzero()[:, 0]
@@ -59,6 +60,8 @@ class Square(Attack):
 
 def _layout(problem: Problem) -> tuple[int, int, int, int]:
     """Read a row as (channels, height, width, channels). A plain vector is all channels."""
+    if problem.victim.x.is_complex():
+        return problem.ball.centre.shape[1], 1, 1, 1
     schema = problem.victim.declared.schema
     shape = torch.Size(schema.input_shape) if schema else problem.victim.shape
     if len(shape) == 1:
@@ -82,6 +85,9 @@ def _shifted(problem: Problem, points: Tensor, layout: tuple[int, ...], progress
         down, across = (_span(problem, side, length) for length in layout[1:3])
         patch = down[:, None, :, None, None] & across[:, None, None, :, None]
     patch = patch.to(points)
+    if isinstance(ball, FidelityBall):  # where no way has more room than another
+        shift = ball.oriented(patch.flatten(1) * (problem.uniform(n_rows, n_features) - 0.5))
+        return ball.step(points, shift, (1 - progress) * ball.radius * problem.uniform(n_rows, 1))
     below, above = (
         (side - points).view(n_rows, *layout).mul_(patch).sum((2, 3), True).abs() for side in ball.box
     )

@@ -39,9 +39,8 @@ def estimate_gradient(
     total = torch.zeros_like(points)
     for rows in problem.blocks(problem.indices.repeat(samples)):
         some = around[rows]
-        signs = (problem.uniform(*some.ball.centre.shape) - 0.5).sign()
-        step = some.ball.radius * some.ball.direction(signs)
-        ahead, behind = ((some.ball.centre + side).clamp(*some.ball.bounds) for side in (step, -step))
+        signs = some.ball.oriented((problem.uniform(*some.ball.centre.shape) - 0.5).sign())
+        ahead, behind = some.ball.probes(signs)
         change = (response(some, ahead) - response(some, behind)).nan_to_num(0, 0, 0)
         total.index_add_(0, rows, change[:, None] * signs)
     return (total / problem.ball.stretch).nan_to_num(0, 0, 0)

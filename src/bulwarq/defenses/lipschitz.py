@@ -57,11 +57,13 @@ class Lipschitz(Penalty):
 
 
 def _affine(model: nn.Module) -> QuantumClassifier:
-    circuit = declaration_of(model).circuit
+    declared = declaration_of(model)
+    circuit, on_states = declared.circuit, declared.schema and declared.schema.states
     if circuit is None or circuit.encoding != "affine":
         raise UnsupportedError(
             f"Lipschitz needs a quantum model whose angles are affine in its features, and this "
-            f"{type(model).__name__} is not one. Use Adversarial, Trades or GaussianNoise."
+            f"{type(model).__name__} is not one. Use "
+            + ("Adversarial or Trades." if on_states else "Adversarial, Trades or GaussianNoise.")
         )
     return circuit
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from bulwarq.arguments.settings import check_fields
 from bulwarq.arguments.tensors import ArrayLike
+from bulwarq.errors import UnsupportedError
 from bulwarq.threats import L2
 from bulwarq.training import Objective
 
@@ -35,5 +36,10 @@ class GaussianNoise(Objective):
         return super().__call__(model, x + self._deviations(model, x) * torch.randn_like(x), y)
 
     def _deviations(self, model: nn.Module, x: Tensor) -> Tensor:
+        if x.is_complex():
+            raise UnsupportedError(
+                "These inputs are quantum states, and Gaussian noise would take them off the unit sphere. "
+                "Use Adversarial or Trades, with a threat such as Infidelity(0.05)."
+            )
         stretch = L2(self.sigma, bounds=None, scale=self.scale).for_model(model, x[:0]).stretch
         return self.sigma * stretch.view(x.shape[1:])

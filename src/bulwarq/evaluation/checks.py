@@ -6,6 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from bulwarq.arguments.states import complex_rows, real_rows
+from bulwarq.arguments.tensors import unit_rows
 from bulwarq.attacks import Problem, Victim
 from bulwarq.attacks.problem import margin_loss
 from bulwarq.errors import UnsupportedError
@@ -31,6 +33,10 @@ def check_model(problem: Problem) -> list[Finding]:
         findings.append(finding("constant"))
     elif len(problem.goal.labels.unique()) > len(victim.predictions.unique()) == 1:
         findings.append(finding("one-class", count=len(problem)))
+    if victim.x.is_complex():
+        findings += _phase_dependence(spread)
+    elif any(circuit.encoding == "amplitude" for circuit in victim.declared.circuits):
+        findings.append(finding("real-changes-only"))
     try:
         return [*findings, *_gradient_faults(spread), *(() if constant else _unused_features(spread, far))]
     except UnsupportedError:
@@ -67,9 +73,20 @@ def _batch_dependence(problem: Problem) -> str | None:
     return "gradients" if differs(apart) and not differs(problem.slope(rows, margin_loss)[1]) else None
 
 
+def _phase_dependence(problem: Problem) -> Iterator[Finding]:
+    """No measurement can see a global phase, but a classical model of the amplitudes can."""
+    victim, centre = problem.victim, problem.ball.centre
+    turned = real_rows(complex_rows(centre) * (2j * math.pi * problem.uniform(len(centre), 1)).exp())
+    before, after = (victim.logits(rows) for rows in (centre, turned))
+    if ((after - before).abs() > (2 if victim.random else 16) * victim.tolerance + noise_floor(victim)).any():
+        yield finding("phase-dependent")
+
+
 def _far_points(problem: Problem) -> Tensor:
     """Move every feature, frozen or not, by up to half its size in the data, or by eps if that is more."""
     ball, rows = problem.ball, problem.victim.rows
+    if problem.victim.x.is_complex():
+        return ball.resized(torch.full_like(ball.radius, 0.5)).sample(problem.generator)
     size = rows.abs().amax(0)
     reach = (size.where(size > 0, 1) / 2).maximum(ball.radius * ball.stretch)
     return (ball.centre + reach * (2 * problem.uniform(*ball.centre.shape) - 1)).clamp(*ball.bounds)
@@ -82,7 +99,8 @@ def _is_constant(problem: Problem, far: Tensor) -> bool:
     spread = logits.std(0).max()
     if not spread <= noise_floor(victim):
         return False
-    nudged = victim.logits(far.lerp(centre, 1e-3)) - logits[len(centre) :]
+    near = far.lerp(centre, 1e-3)
+    nudged = victim.logits(unit_rows(near) if victim.x.is_complex() else near) - logits[len(centre) :]
     return not (spread > victim.tolerance and spread > 10 * nudged.abs().max())
 
 
@@ -136,7 +154,7 @@ def _disagrees(problem: Problem, points: Tensor, logits: Tensor, gradient: Tenso
 def _unused_features(problem: Problem, far: Tensor) -> Iterator[Finding]:
     """Gradients name the suspects, and moving them confirms it."""
     victim, centre = problem.victim, problem.ball.centre
-    if victim.random:
+    if victim.random or victim.x.is_complex():  # no amplitude of a state can move alone
         return
     weights = problem.uniform(len(far), victim.n_classes or 2) - 0.5
     effect = torch.zeros_like(centre[0])

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bulwarq.arguments.states import real_rows
 from bulwarq.arguments.tensors import ArrayLike, as_tensor
 from bulwarq.attacks import Problem, examined
 from bulwarq.attacks.weighting import weighting_of
@@ -53,7 +54,7 @@ def evaluate(
         campaign = Campaign(problem, _mask(proved, problem), progress=progress)
         if threat.eps:
             campaign.run(offered)
-        return _record(campaign, score(campaign, threat.eps), threat, weighting, seed)
+        return _record(campaign, score(campaign, threat), threat, weighting, seed)
 
 
 def _check_local(model: Model) -> None:
@@ -82,7 +83,11 @@ def _candidates(candidates: ArrayLike, problem: Problem) -> Tensor:
         raise InputError(
             f"candidates has shape {tuple(points.shape)}, but must have x's, {tuple(victim.x.shape)}."
         )
-    return points.flatten(1).to(victim.rows)
+    if points.is_complex() and not (victim.x.is_complex() and points.shape == victim.x.shape):
+        raise InputError(f"candidates has type {points.dtype}, but must be inputs of the same kind as x.")
+    if victim.x.is_complex() and points.shape == victim.x.shape:
+        points = points.to(torch.promote_types(points.dtype, victim.x.dtype))
+    return real_rows(points).to(victim.rows)
 
 
 def _record(
@@ -104,7 +109,9 @@ def _record(
     if victim.random:
         findings = [*findings, finding("random", noise=victim.noise, repeats=victim.repeats, draws=DRAWS)]
     fidelity = None
-    if declared.circuit and declared.circuit.encoding == "amplitude":
+    if victim.x.is_complex():
+        fidelity = state_fidelity(victim.model, victim.x, adversarial)
+    elif declared.circuit and declared.circuit.encoding == "amplitude":
         fidelity = state_fidelity(declared.circuit, victim.x, adversarial)
     return Evaluation(
         seed=seed,

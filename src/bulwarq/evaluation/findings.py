@@ -28,6 +28,20 @@ _WORDING: dict[str, tuple[Literal["warning", "note"], str, str, str]] = {
         "Either training switched them off, or the encoding drops them.",
         "The attacks were still free to move them.",
     ),
+    "real-changes-only": (
+        "note",
+        "Only real changes were tried",
+        "The model encodes real features as amplitudes, and the attacks changed those features. An attacker "
+        "who can reach the state itself can also change its complex phases, and may break more samples.",
+        "If the rows are quantum states, load them as states and use the Infidelity threat.",
+    ),
+    "phase-dependent": (
+        "warning",
+        "The model depends on the global phase",
+        "Its output changes when a state is multiplied by a phase, which leaves the state the same. An "
+        "attacker could use that at no cost in fidelity.",
+        "The attacks kept each sample's own phase. Make the model independent of it.",
+    ),
     "no-gradients": (
         "warning",
         "The model gives no gradients",

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from bulwarq.attacks import Victim
 from bulwarq.evaluation.protocol import CURVE_REACH, Campaign
+from bulwarq.threats import Threat
 
 DRAWS = 32  # fresh runs on which a random model is scored
 STEPS_TO_EPS = 10  # points of the curve
@@ -24,10 +25,12 @@ class Outcome:
     breaking_eps: Tensor  # infinite if none was found
 
 
-def score(campaign: Campaign, eps: float) -> Outcome:
+def score(campaign: Campaign, threat: Threat) -> Outcome:
     """Score the clean inputs, the judge's worst cases, and the sizes between and beyond."""
+    eps = threat.eps
     fractions = range(CURVE_REACH * STEPS_TO_EPS + 1) if eps else [0]
     sizes = [eps * (fraction / STEPS_TO_EPS) for fraction in fractions]
+    sizes = [size for size in sizes if size <= threat.largest_eps]
     scorer = _score_afresh if campaign.problem.victim.random else _score_exactly
     return scorer(campaign, eps, sizes)
 
@@ -57,7 +60,8 @@ def _score_afresh(campaign: Campaign, eps: float, sizes: list[float]) -> Outcome
     polls = [votes(problem.victim, ball.centre)]
     for size in sizes[1:]:
         resized = ball.resized(ball.radius * (size / eps))
-        polls.append(votes(problem.victim, resized.project(ball.centre.lerp(worst.points, size / eps))))
+        points = ball.centre.lerp(worst.points, (size / eps) ** (1 / ball.power))
+        polls.append(votes(problem.victim, resized.project(points)))
     right = torch.stack([poll.gather(1, labels[:, None])[:, 0] for poll in polls])
     if right[at_eps].sum() > right[0].sum():  # an attacker may always leave the inputs alone
         worst.points, polls[at_eps], right[at_eps] = ball.centre, polls[0], right[0]

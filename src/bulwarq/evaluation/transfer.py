@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from bulwarq.arguments.states import shaped_like
 from bulwarq.arguments.tensors import ArrayLike, as_labels
 from bulwarq.attacks import PGD, Attack, Problem, Victim, examined
 from bulwarq.attacks.victim import attackable
@@ -68,7 +69,7 @@ def _shared_threat(named: Mapping[str, Model], x: ArrayLike, y: ArrayLike, threa
         victim = Victim(model, x)
         Problem.of(victim, y, threat)
         victim.check_not_empty()
-        records[name] = ThreatRecord.of(threat.for_model(model, victim.rows.float().view(victim.x.shape)))
+        records[name] = ThreatRecord.of(threat.for_model(model, shaped_like(victim.rows.float(), victim.x)))
     if not records:
         raise InputError("models is empty. Give at least one, as {name: model}.")
     first, record = next(iter(records.items()))

@@ -1,4 +1,4 @@
-"""What an attacker may do to an input: move it within a norm ball, cut by the input bounds."""
+"""What an attacker may do: move an input within a norm ball and its bounds, or a state within a fidelity."""
 
 import math
 from dataclasses import KW_ONLY, dataclass, replace
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bulwarq.arguments.states import as_states, real_rows
+from bulwarq.arguments.states import as_states, real_rows, shaped_like
 from bulwarq.arguments.tensors import ArrayLike, as_tensor
 from bulwarq.errors import InputError, option
 from bulwarq.threats.balls import Ball, L2Ball, LinfBall
@@ -34,6 +34,7 @@ class Threat:
     """
 
     norm: ClassVar[Literal["linf", "l2", "infidelity"]]
+    largest_eps: ClassVar[float] = math.inf
     _ball: ClassVar[type[Ball]]
 
     eps: float
@@ -97,15 +98,15 @@ class Threat:
 
     def project(self, x: Tensor, moved: Tensor) -> Tensor:
         """Return the nearest point to `moved` within reach of `x`."""
-        return self.around(x).project(moved)
+        return shaped_like(self.around(x).project(real_rows(moved.to(x) if x.is_complex() else moved)), x)
 
     def direction(self, gradient: Tensor) -> Tensor:
         """Return the step of size 1 that gains most along `gradient`."""
-        return self.around(gradient).direction(gradient)
+        return shaped_like(self.around(gradient).direction(real_rows(gradient)), gradient)
 
     def sample(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """Return a random point within reach of each row."""
-        return self.around(x).sample(generator)
+        return shaped_like(self.around(x).sample(generator), x)
 
 
 class Linf(Threat):
@@ -126,17 +127,18 @@ class Infidelity(Threat):
     """Every pure state whose fidelity with the input, |<x|y>|^2, is at least 1 - eps."""
 
     norm = "infidelity"
+    largest_eps = 1
     _ball = FidelityBall
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.eps > 1:
+        if self.eps > self.largest_eps:
             raise InputError(f"eps is {self.eps:g}, but an infidelity is at most 1.")
         if self.scale is not None or not isinstance(self.bounds, str | None):
             raise InputError("An infidelity takes no bounds= or scale=. Leave them out.")
 
     def with_eps(self, eps: float) -> Self:
-        return super().with_eps(min(eps, 1))
+        return super().with_eps(min(eps, self.largest_eps))
 
     def for_model(self, model: object, x: Tensor) -> Self:
         if not x.is_complex():

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from torch import Tensor
 @dataclass(frozen=True, eq=False)
 class Ball(ABC):
     """Every point that a method returns lies in its row's ball, rounding included."""
+
+    power: ClassVar[int] = 1  # a small step's distance grows as this power of its length
 
     centre: Tensor  # [B, features]
     radius: Tensor  # [B, 1]
@@ -67,7 +69,22 @@ class Ball(ABC):
 
     def sample_edge(self, generator: torch.Generator | None = None) -> Tensor:
         """Return the furthest points in a random direction."""
-        return self.furthest(torch.randn(self.centre.shape, generator=generator).to(self.centre))
+        return self.furthest(
+            self.oriented(torch.randn(self.centre.shape, generator=generator).to(self.centre))
+        )
+
+    def oriented(self, noise: Tensor) -> Tensor:
+        """Return random directions that depend on no arbitrary choice in how the centres are written."""
+        return noise
+
+    def heading(self, points: Tensor) -> Tensor:
+        """Return a gradient that leads from each centre towards its point."""
+        return ((points - self.centre) / self.stretch.square()).nan_to_num(0, 0, 0)
+
+    def probes(self, signs: Tensor) -> tuple[Tensor, Tensor]:
+        """Return valid inputs one radius ahead of the centres along `signs`, and one radius behind."""
+        step = self.radius * self.direction(signs)
+        return (self.centre + step).clamp(*self.bounds), (self.centre - step).clamp(*self.bounds)
 
     @abstractmethod
     def _size(self, step: Tensor) -> Tensor: ...

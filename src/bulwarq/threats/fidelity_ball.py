@@ -1,5 +1,7 @@
 """The pure states within a given infidelity of each row."""
 
+from typing import Self
+
 import torch
 from torch import Tensor
 
@@ -14,17 +16,24 @@ class FidelityBall(Ball):
     the radius. Every point that is returned has that form, so it has the centre's global phase.
     """
 
+    power = 2
+
+    def resized(self, radius: Tensor) -> Self:
+        return super().resized(radius.clamp(max=1))
+
     @property
     def angle(self) -> Tensor:
-        """The largest t, less what rounding the amplitudes could add."""
-        return (self.radius.double().clamp(max=1).sqrt().asin() - torch.finfo(self.centre.dtype).eps).clamp(
-            min=0
-        )
+        """The largest t, less what rounding the radius and the amplitudes could add."""
+        rounding, radius = torch.finfo(self.centre.dtype).eps, self.radius.double().clamp(max=1)
+        return (radius.where(radius == 1, radius * (1 - rounding)).sqrt().asin() - rounding).clamp(min=0)
 
     def project(self, points: Tensor) -> Tensor:
         overlap, rest = _split(points, self.centre)
         phase = torch.where(overlap == 0, 1, overlap.sgn())
-        return self._rotated(rest / phase, torch.atan2(_norm(rest), overlap.abs()).minimum(self.angle))
+        moved = (points != self.centre).any(1, keepdim=True)
+        return self._rotated(
+            rest / phase, moved * torch.atan2(_norm(rest), overlap.abs()).minimum(self.angle)
+        )
 
     def furthest(self, gradient: Tensor) -> Tensor:
         return self._rotated(_split(gradient, self.centre)[1], self.angle)
@@ -38,12 +47,22 @@ class FidelityBall(Ball):
         return self.project(points + real_rows(length * _unit(_split(gradient, points)[1])))
 
     def sample(self, generator: torch.Generator | None = None) -> Tensor:
-        noise = torch.randn(self.centre.shape, generator=generator).to(self.centre)
+        noise = self.oriented(torch.randn(self.centre.shape, generator=generator).to(self.centre))
         # Among evenly drawn states of d amplitudes, the infidelity has the distribution function s^(d - 1).
-        depth = torch.rand(self.radius.shape, generator=generator).to(self.centre) ** (
-            1 / (noise.shape[1] - 2)
-        )
+        depth = torch.rand(self.radius.shape, generator=generator).to(noise) ** (1 / (noise.shape[1] - 2))
         return self._rotated(_split(noise, self.centre)[1], (depth * self.angle.sin()).asin())
+
+    def oriented(self, noise: Tensor) -> Tensor:
+        """Give the noise each centre's global phase, read against a vector that no symmetry favours."""
+        centre = complex_rows(self.centre)
+        reference = (1j * torch.arange(centre.shape[1], dtype=torch.float64).square()).exp().to(centre)
+        return real_rows(complex_rows(noise) * (1j * (centre @ reference).angle()).exp()[:, None])
+
+    def heading(self, points: Tensor) -> Tensor:
+        return self.project(points) - self.centre
+
+    def probes(self, signs: Tensor) -> tuple[Tensor, Tensor]:
+        return self.furthest(signs), self.furthest(-signs)
 
     def distance(self, points: Tensor) -> Tensor:
         overlap, rest = _split(points, self.centre)
