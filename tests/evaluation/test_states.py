@@ -23,7 +23,7 @@ def codes(result):
 def circuit_task():
     """Return a circuit, and data that it classifies without error."""
     x = random_states(40, 3)
-    unlabelled = bq.Dataset.from_arrays(x, torch.arange(40) % 2)
+    unlabelled = bq.Dataset.from_arrays(x[:30], torch.arange(30) % 2, x[30:], torch.arange(10) % 2)
     model = bq.models.amplitude(unlabelled, n_layers=2, init_scale=3)
     return model, x, model(x).argmax(1)
 
@@ -96,7 +96,7 @@ def test_a_model_on_shots_is_attacked_nearly_as_well():
 
 def test_real_amplitudes_are_said_to_be_attacked_with_real_changes_only():
     x, y = torch.rand(20, 4, generator=torch.Generator().manual_seed(0)), torch.arange(20) % 2
-    model = bq.models.amplitude(bq.Dataset.from_arrays(x, y), n_layers=1)
+    model = bq.models.amplitude(bq.Dataset.from_arrays(x[:15], y[:15], x[15:], y[15:]), n_layers=1)
     assert "real-changes-only" in codes(evaluate(model, x, y, bq.L2(0.1)))
 
 
@@ -127,4 +127,4 @@ def test_a_defence_trains_on_attacked_states(defense):
 def test_defences_without_a_meaning_on_states_name_those_that_have_one(defense):
     model, x, y = circuit_task()
     with pytest.raises(UnsupportedError, match="Use Adversarial or Trades"):
-        bq.train(model, bq.Dataset.from_arrays(x, y), defense=defense, epochs=1)
+        bq.train(model, bq.Dataset.from_arrays(x[:15], y[:15], x[15:], y[15:]), defense=defense, epochs=1)

@@ -73,8 +73,9 @@ class FidelityBall(Ball):
 
     def _rotated(self, towards: Tensor, angle: Tensor) -> Tensor:
         centre = _unit(complex_rows(self.centre.double()))
-        # Where `towards` is only rounding, it is not orthogonal to the centre until it is made so again.
-        towards = _unit(_split(real_rows(_unit(towards)), self.centre)[1])
+        # Where `towards` is only rounding, it may be far from orthogonal to the centre, and shows no way.
+        towards = _split(real_rows(_unit(towards)), self.centre)[1]
+        towards = _unit(towards).where(_norm(towards) > 0.5, 0)
         moved = real_rows(_unit(angle.cos() * centre + angle.sin() * towards)).to(self.centre)
         return moved.where(angle > 0, self.centre)
 
