@@ -184,3 +184,9 @@ def test_a_custom_model_is_proved_exported_and_audited(tmp_path):
 def test_a_custom_model_refuses_what_does_not_fit(data, settings, message):
     with pytest.raises(InputError, match=message):
         bq.models.custom(data, UPLOADS, **settings)
+
+
+def test_the_theft_audit_finds_the_rows_that_a_kernel_sends():
+    model = bq.models.kernel(TABLE, n_support=6)
+    bq.train(model, TABLE, epochs=5)
+    assert bq.audit_theft(model, TABLE, draws=2).training_rows_sent == 6

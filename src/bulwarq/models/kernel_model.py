@@ -25,7 +25,7 @@ from bulwarq.models.recipe import Schedule
 from bulwarq.program.overlaps import takes_short_cuts
 
 Supports = Annotated[int, Field(ge=1, le=2048)]
-_RIDGE = 0.01  # without it, whitening would magnify shot noise beyond bound
+_RIDGE = 1.0  # with less, whitening magnifies shot noise and gains no accuracy
 
 
 class KernelConfig(Settings):
@@ -101,7 +101,7 @@ class Kernel(QuantumClassifier):
         spread = ((gram - gram.mean(0)) @ whitening).square().sum(1).mean().sqrt()
         projection: Projection = self.head[0]  # type: ignore[assignment]
         projection.centre.copy_(gram.mean(0))
-        projection.weight.copy_(whitening * scale / spread.clamp(min=_RIDGE))
+        projection.weight.copy_(whitening * scale / spread.clamp(min=0.01))
 
 
 @builder
