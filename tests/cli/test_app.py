@@ -50,6 +50,7 @@ def test_commands_that_read_data_and_run_circuits_share_their_options(name):
         ("train iris -o m --defense trades --eps nan", "eps"),
         ("train iris -o m --from other --qubits 2", "--qubits cannot apply"),
         ("train iris -o m --model fourier --layers 2", "has no circuit"),
+        ("train iris -o m --model kernel --layers 2", "size from the data"),
         ("train iris -o m --model fourier --shots 10", "no circuit to run"),
         ("train iris -o m --model nonsense", "nonsense"),
         ("train iris -o m --backend nonsense", "no backend 'nonsense'"),

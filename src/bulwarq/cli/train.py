@@ -99,7 +99,8 @@ def train(
     dataset = read(data, **reading, **shaping, like=like, seed=seed, stratify=not kind.sealed)
     size = given(n_qubits=qubits, n_layers=layers)
     if size and size.keys() - kind.build_settings.keys():
-        raise InputError(f"A {model} model has no circuit to size. Leave out --qubits and --layers.")
+        reason = "takes its size from the data" if kind.runs_circuits else "has no circuit to size"
+        raise InputError(f"A {model} model {reason}. Leave out --qubits and --layers.")
     classifier = _saveable(earlier, dataset, threshold) if start else kind.build(dataset, seed=seed, **size)
     objective = _objective(defense, dataset.schema, eps, norm) if defense else None
     view = placed(classifier.to(home), backend, shots, budget, allow_same_provider, seed)
