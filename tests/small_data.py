@@ -39,3 +39,11 @@ def accuracy(model, x, y):
 
 def same_weights(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def clustered_states(n_qubits=3):
+    """Two classes of complex states, each scattered around a random one."""
+    generator, y = torch.Generator().manual_seed(0), torch.arange(100) % 2
+    centres, noise = (torch.randn(n, 2**n_qubits, dtype=torch.cfloat, generator=generator) for n in (2, 100))
+    x = torch.nn.functional.normalize(centres[y] + 0.4 * noise, dim=1)
+    return bq.Dataset.from_arrays(x[:60], y[:60], x[60:], y[60:])

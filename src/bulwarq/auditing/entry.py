@@ -40,6 +40,7 @@ def audit(
 
     A model from another library is first given to `import_model`, with any `weights` and `threshold`.
     By default the threat moves each feature by a tenth of its bounds, or of its range where it has none.
+    On states it is `Infidelity(0.05)`.
     `before` is an earlier model to set beside this one. `only` names the sections to run, and `theft=False`
     is short for `only=["fooling"]`. Where a section cannot run, the others do and the result says why.
     """
@@ -92,7 +93,7 @@ def _check_fits(model: nn.Module, data: Dataset) -> None:
 
 def _for_data(threat: Threat, models: list[nn.Module], data: Dataset) -> Threat:
     """Return one threat for all models. The data supplies the bounds and fixed features that they lack."""
-    if isinstance(threat.bounds, str):
+    if isinstance(threat.bounds, str) and not data.schema.states:
         schema = declaration_of(models[0]).schema
         threat = replace(threat, bounds=(schema and schema.bounds) or data.bounds)
     for owner in (data.schema, *models):

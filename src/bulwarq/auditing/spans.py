@@ -7,8 +7,10 @@ from torch import Tensor
 
 from bulwarq.data import Schema
 from bulwarq.data.schema import check_schema
-from bulwarq.errors import InputError
-from bulwarq.threats import NORMS, Threat
+from bulwarq.errors import InputError, option
+from bulwarq.threats import NORMS, Infidelity, Threat
+
+DEFAULT_INFIDELITY = 0.05
 
 
 def feature_spans(schema: Schema) -> Tensor:
@@ -22,14 +24,22 @@ def feature_spans(schema: Schema) -> Tensor:
     return bounds.where(bounds.isfinite(), ranges)
 
 
-def relative_threat(schema: Schema, eps: float | None = None, norm: str = "linf") -> Threat:
+def relative_threat(schema: Schema, eps: float | None = None, norm: str | None = None) -> Threat:
     """Return the threat whose `eps` is a fraction of each feature's span, as on the command line.
 
     By default it is 0.1. An L2 length is shared among all features, so there it grows past 16 of them.
+    States have no spans: there `eps` is an infidelity, and 0.05 by default.
     """
     check_schema(schema)
-    if norm not in NORMS:
-        raise InputError(f"norm is {norm!r}. Choose 'linf' or 'l2'.")
+    choices = ["infidelity"] if schema.states else ["linf", "l2"]
+    if (norm := choices[0] if norm is None else norm) not in choices:
+        raise InputError(
+            f"{option('norm')} is '{norm!s:.60}', and these inputs are "
+            f"{'quantum states' if schema.states else 'real features'}. "
+            f"Choose {' or '.join(map(repr, choices))}."
+        )
+    if schema.states:
+        return Infidelity(DEFAULT_INFIDELITY if eps is None else eps)
     spans = feature_spans(schema)
     if spans.isnan().any():
         raise InputError("This schema has neither bounds nor ranges. Give the schema of the training data.")

@@ -57,6 +57,7 @@ def audit(
     classes: options.Classes = None,
     decimal: options.Decimal = None,
     encoding: options.Encoding = None,
+    states: options.States = False,
     max_rows: Annotated[
         int | None,
         Option(min=1, metavar="N", help="Audit a random sample of the rows, with enough of each class."),
@@ -98,6 +99,7 @@ def audit(
         encoding=encoding,
         fixed=fixed,
         classes=classes,
+        states=states or None,
     )
     loaded = _rows_to_audit(data, training_data, models, reading, seed)
     # Beside a model of one's own, a model file keeps the threshold that it has.
@@ -149,7 +151,9 @@ def _rows_to_audit(
                 "--training-data needs a model that remembers how its data was read. Leave it out."
             )
         return _with_caveat(read(source, **reading, seed=seed))
-    if unused := reading.keys() & {"fixed", "classes", "keep"}:
+    if schemas[0].states:  # it needs no telling
+        reading = {name: value for name, value in reading.items() if name != "states"}
+    if unused := reading.keys() & {"fixed", "classes", "keep", "states"}:
         raise InputError(
             f"The model remembers its classes and columns. Give --{min(unused)} to train instead."
         )

@@ -10,6 +10,7 @@ import bulwarq as bq
 from bulwarq.arguments import given
 from bulwarq.cli import options
 from bulwarq.cli.console import say, show_audit
+from bulwarq.kinds.table import KINDS, default_kind
 from bulwarq.output.files import AUDIT_PAGE, AUDIT_RECORD, MODEL_FILE, all_or_none, check_outputs
 from bulwarq.report import PAGE, RECORD
 
@@ -29,6 +30,7 @@ def demo(
     keep: options.Keep = None,
     decimal: options.Decimal = None,
     encoding: options.Encoding = None,
+    states: options.States = False,
 ) -> None:
     """Train a model, fool it, harden it, and attack it afresh. Then try to steal one."""
     plain_file, hardened_file = out / "plain.safetensors", out / "hardened.safetensors"
@@ -41,10 +43,10 @@ def demo(
     from bulwarq.training import check_learned
 
     reading = given(label=label, ignore=ignore, decimal=decimal, encoding=encoding)
-    dataset = read(data, **reading, keep=keep, seed=seed)
+    dataset = read(data, **reading, keep=keep, states=states or None, seed=seed)
     threat = relative_threat(dataset.schema, **given(eps=eps))
     say(f"1/4 Training a quantum classifier on {dataset.name}.")
-    plain = bq.models.reuploading(dataset, seed=seed)
+    plain = KINDS[default_kind(states=dataset.schema.states)].build(dataset, seed=seed)
     bq.train(plain, dataset, seed=seed)
     say("2/4 Hardening a copy by adversarial training.")
     hardened = copy.deepcopy(plain)

@@ -39,5 +39,6 @@ def _remembered(schema: Schema) -> dict[str, Any]:
         ignore=[name for name in schema.header if name not in used] or None,
         keep=list(schema.kept) or None,
         fixed=fixed or None,
+        states=schema.states or None,
         classes=list(schema.class_names) if schema.class_subset else None,
     )

@@ -12,6 +12,7 @@ from bulwarq.arguments import given
 class Norm(StrEnum):
     LINF = "linf"
     L2 = "l2"
+    INFIDELITY = "infidelity"
 
 
 def _count(help_: str) -> Any:
@@ -60,6 +61,9 @@ Fixed = Annotated[
     list[str] | None,
     Option(metavar="COLUMN", help="A column that no attacker can change. May be repeated."),
 ]
+States = Annotated[
+    bool, Option("--states", help="Each row is a quantum state. Complex arrays are, without being told.")
+]
 ImageSize = Annotated[int | None, _count("Resize image files to N by N.")]
 
 Threshold = Annotated[
@@ -79,11 +83,14 @@ Eps = Annotated[
     Option(
         min=0,
         metavar="E",
-        help="The size of an attack, as a fraction of each feature's bounds, or of its range if it has none.",
-        show_default="0.1, and more for l2 on many features",
+        help="The size of an attack, as a fraction of each feature's bounds, or of its range if it has none. "
+        "On states it is an infidelity.",
+        show_default="0.1, and more for l2 on many features; 0.05 on states",
     ),
 ]
-NormChoice = Annotated[Norm | None, Option(help="How that size is measured.", show_default=Norm.LINF.value)]
+NormChoice = Annotated[
+    Norm | None, Option(help="How that size is measured.", show_default="linf, and infidelity on states")
+]
 
 Device = Annotated[
     str | None, Option(metavar="NAME", help="Where torch computes: cpu, cuda or cuda:N.", show_default="cpu")
@@ -110,7 +117,7 @@ AllowSameProvider = Annotated[
 def typed(**values: object) -> tuple[str, ...]:
     """Return options as the user would type them."""
     pairs = (
-        (f"--{name.replace('_', '-')}", str(each))
+        (f"--{name.replace('_', '-')}", *([] if each is True else [str(each)]))
         for name, value in given(**values).items()
         for each in (value if isinstance(value, list) else [value])
     )

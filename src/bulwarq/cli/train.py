@@ -12,6 +12,7 @@ from bulwarq.cli.options import typed
 from bulwarq.cli.user_code import file_and_function, imported, opened
 from bulwarq.errors import InputError
 from bulwarq.kinds import KINDS, trainable_kinds
+from bulwarq.kinds.table import default_kind
 from bulwarq.output.files import MODEL_FILE, check_outputs
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from bulwarq.models import Classifier
     from bulwarq.training import Objective
 
-_DEFAULT_KIND = "reuploading"
+_DEFAULT_KINDS = f"{default_kind(states=False)}, and {default_kind(states=True)} on states"
 
 
 class Defense(StrEnum):
@@ -35,7 +36,7 @@ def train(
     output: options.Output,
     model: Annotated[
         str | None,
-        Option(metavar="NAME", help=f"One of {', '.join(trainable_kinds())}.", show_default=_DEFAULT_KIND),
+        Option(metavar="NAME", help=f"One of {', '.join(trainable_kinds())}.", show_default=_DEFAULT_KINDS),
     ] = None,
     start: Annotated[
         str | None,
@@ -56,6 +57,7 @@ def train(
     classes: options.Classes = None,
     decimal: options.Decimal = None,
     encoding: options.Encoding = None,
+    states: options.States = False,
     image_size: options.ImageSize = None,
     qubits: options.Qubits = None,
     layers: options.Layers = None,
@@ -94,9 +96,10 @@ def train(
     declared = declaration_of(earlier)
     reading = given(label=label, ignore=ignore, decimal=decimal, encoding=encoding)
     like = declared.schema if declared.knows_its_data else None  # an import may have no data
-    kind = KINDS.get(declared.kind if start else model or _DEFAULT_KIND, KINDS["imported"])
-    shaping = given(keep=keep, fixed=fixed, classes=classes, image_size=image_size)
-    dataset = read(data, **reading, **shaping, like=like, seed=seed, stratify=not kind.sealed)
+    chosen = KINDS.get(declared.kind if start else model or "")
+    shaping = given(keep=keep, fixed=fixed, classes=classes, image_size=image_size, states=states or None)
+    dataset = read(data, **reading, **shaping, like=like, seed=seed, stratify=not (chosen and chosen.sealed))
+    kind = chosen or KINDS[default_kind(states=dataset.schema.states)]
     size = given(n_qubits=qubits, n_layers=layers)
     if size and size.keys() - kind.build_settings.keys():
         reason = "takes its size from the data" if kind.runs_circuits else "has no circuit to size"
@@ -111,7 +114,7 @@ def train(
     if like:
         view.schema = dataset.schema  # it also knows the rows held out here
     elif view.schema.ranges is None:  # it remembers no data, so its audit must be told again
-        reading |= given(keep=keep, fixed=fixed, classes=classes)
+        reading |= given(keep=keep, fixed=fixed, classes=classes, states=states or None)
     finish(
         view,
         dataset,

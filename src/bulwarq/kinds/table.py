@@ -83,6 +83,11 @@ KINDS = {
 }
 
 
+def default_kind(*, states: bool) -> str:
+    """Return the name of the kind to train where the user has chosen none."""
+    return "qcnn" if states else "reuploading"
+
+
 def trainable_kinds() -> list[str]:
     """Return the names of the kinds that can be built from data."""
     return [name for name, kind in KINDS.items() if kind.buildable]

@@ -70,6 +70,8 @@ def sections(study: Study, data: str) -> dict[str, Measures]:
 
 def threat_name(study: Study, name: str) -> str:
     norm, eps = study.threats[name]
+    if norm == "infidelity":
+        return f"threat {name} (infidelity {text.number(eps)})"
     return f"threat {name} ({NORMS[norm]}, {text.number(100 * eps)}% of a feature's range)"
 
 

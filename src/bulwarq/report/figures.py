@@ -186,7 +186,7 @@ def transfer_figure(transfer: Transfer) -> Figure:
 def matrix_figure(models: Sequence[str], rows: Sequence[Sequence[float]]) -> Figure:
     """Draw a row of clean accuracies, then one for the inputs made to fool each model. NaN is blank."""
     names, side = [shortened(name) for name in models], 0.55 * len(models)
-    with _styled():
+    with styled():
         figure = Figure((side + 2.2, side + 1.8), layout="constrained")
         axes = figure.add_subplot(xlabel="Accuracy of", ylabel="On inputs made to fool")
         axes.pcolormesh(rows, cmap="Blues", vmin=0, vmax=1.1, edgecolors="white", linewidth=1.5)
@@ -207,7 +207,7 @@ def rendered(figure: Figure, suffix: str = ".svg") -> bytes:
     if suffix not in _FORMATS:
         raise InputError(f"A figure cannot be saved as {suffix!r}. End its name in .svg, .pdf or .png.")
     file = io.BytesIO()
-    with _styled(), warnings.catch_warnings():
+    with styled(), warnings.catch_warnings():
         if suffix == ".svg":  # its text is drawn by the viewer, which has more fonts
             warnings.filterwarnings("ignore", "Glyph .* missing from font")
         figure.savefig(file, format=suffix[1:], dpi=200, metadata=_FORMATS[suffix])
@@ -225,14 +225,14 @@ def _check(value: object, kind: Any, wanted: str) -> None:
         raise InputError(f"A {type(value).__name__} cannot be drawn here. Give {wanted}.")
 
 
-def _styled() -> Any:
+def styled() -> Any:
     return matplotlib.style.context(["default", _STYLE])
 
 
 @contextmanager
 def _accuracy_axes(x_label: str, floor: float = 0) -> Iterator[Axes]:
     """Yield axes with fixed margins, so that figures side by side line up."""
-    with _styled():
+    with styled():
         axes = Figure((4.3, 2.75)).add_axes((0.145, 0.16, 0.82, 0.68))
         axes.set(xlabel=x_label, ylabel="Accuracy", ylim=(floor, 1))
         axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))

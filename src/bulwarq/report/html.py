@@ -8,7 +8,7 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 
 from bulwarq.output import text
-from bulwarq.report import comparisons, figures, pictures, words
+from bulwarq.report import comparisons, figures, pictures, states, words
 
 
 def render(template: str, **values: Any) -> str:
@@ -41,7 +41,7 @@ def _environment() -> Environment:
     environment.filters |= {
         function.__name__: function for function in (*formats, words.protection_name, svg)
     }
-    modules = comparisons, figures, pictures, words
+    modules = comparisons, figures, pictures, states, words
     environment.globals |= {module.__name__.rpartition(".")[2]: module for module in modules}
     return environment
 

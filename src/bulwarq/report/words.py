@@ -12,7 +12,7 @@ from bulwarq.results.audit import DataRecord, ModelRecord
 from bulwarq.results.base import ThreatRecord
 from bulwarq.results.certification import Certification
 
-NORMS = {"linf": "L∞", "l2": "L2"}
+NORMS = {"linf": "L∞", "l2": "L2", "infidelity": "infidelity"}
 ACCESS = {
     "circuit": "Circuit stolen",
     "circuit and head": "Circuit and head stolen",
@@ -80,6 +80,8 @@ def reaches(threat: ThreatRecord, data: DataRecord) -> list[float]:
 
 def threat_in_brief(threat: ThreatRecord, data: DataRecord) -> str:
     """Return a phrase such as 'changes of up to 10% of each pixel's range'."""
+    if data.states:
+        return f"changes that keep a fidelity of at least {1 - threat.eps:.12g} with the true state"
     noun, fractions = _noun(data), _fractions(threat, data)
     if not fractions or not _alike(fractions):
         return f"changes within {threat_name(threat)}"
@@ -93,6 +95,12 @@ def threat_in_brief(threat: ThreatRecord, data: DataRecord) -> str:
 
 def threat_in_full(threat: ThreatRecord, data: DataRecord) -> str:
     """State a threat in both forms: in the inputs' own units, and as a fraction of their range."""
+    if data.states and threat.eps:
+        return (
+            f"The attacker may replace each state by any pure state whose infidelity with it is at most "
+            f"{number(threat.eps)}. A test for the true state then passes with probability at least "
+            f"{1 - threat.eps:.12g}."
+        )
     noun, every = _noun(data), reaches(threat, data)
     moving, fractions = [reach for reach in every if reach], _fractions(threat, data)
     if not moving:

@@ -23,6 +23,7 @@ class DataRecord(Record):
     class_rows: dict[str, int] = Field(default_factory=dict)  # different test rows in each class that has any
     n_unknown: int = 0  # rows that were left out, since the model does not have their class
     training_rows_scored: bool = False  # since every test row repeats one
+    states: bool = False  # each row is a pure state, which has no spans
 
 
 class ModelRecord(Record):

@@ -32,7 +32,7 @@ def _reals(values: Any) -> Tensor:
 
 
 def _packed(inputs: Tensor) -> str:
-    values, file = inputs.detach().cpu(), io.BytesIO()
+    values, file = inputs.detach().cpu().resolve_conj(), io.BytesIO()
     np.savez_compressed(file, x=(values.float() if values.dtype == torch.bfloat16 else values).numpy())
     return base64.b64encode(file.getvalue()).decode()
 
@@ -46,9 +46,13 @@ def _unpacked(inputs: Any) -> Tensor:
         raise ValueError("it is not the base64 of an .npz file with an array x") from error
 
 
+def _listed(values: Tensor) -> Any:
+    return _packed(values) if values.is_complex() else values.tolist()  # JSON has no complex numbers
+
+
 # Tensors in Python and nested lists in JSON. `Reals` are always float64, and may be infinite.
-_AS_LISTS = PlainSerializer(Tensor.tolist, when_used="json")
-Values = Annotated[Tensor, PlainValidator(_values), _AS_LISTS]
+_AS_LISTS = PlainSerializer(_listed, when_used="json")
+Values = Annotated[Tensor, PlainValidator(_unpacked), _AS_LISTS]
 Reals = Annotated[Tensor, PlainValidator(_reals), _AS_LISTS]
 # A batch of inputs, which as decimals would be nearly all of a report. In JSON it is an .npz file in base64.
 Inputs = Annotated[Tensor, PlainValidator(_unpacked), PlainSerializer(_packed, when_used="json")]

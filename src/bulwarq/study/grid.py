@@ -8,6 +8,7 @@ from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from bulwarq.auditing.spans import DEFAULT_INFIDELITY
 from bulwarq.data import Dataset, load_data
 from bulwarq.errors import BulwarqError, InputError, LimitError
 from bulwarq.results.study import Cell
@@ -48,6 +49,27 @@ def load_all(spec: StudySpec, folder: Path) -> dict[str, Dataset]:
         except BulwarqError as error:
             raise type(error)(f"data.{name}: {error}") from error
     return loaded
+
+
+def with_threats_for(spec: StudySpec, datasets: dict[str, Dataset]) -> StudySpec:
+    """Give threats and defences the defaults of this data, and refuse one that does not fit all of it."""
+    on_states = all(data.schema.states for data in datasets.values())
+    defaults = {"norm": "infidelity", "eps": DEFAULT_INFIDELITY} if on_states else {}
+    tables = {}
+    for table in "threats", "defenses":
+        tables[table] = dict(getattr(spec, table))
+        for name, entry in getattr(spec, table).items():
+            if table == "defenses" and entry.kind in ("none", "lipschitz"):
+                continue
+            unset = {key: value for key, value in defaults.items() if key not in entry.model_fields_set}
+            filled = tables[table][name] = entry.model_copy(update=unset)
+            for source, data in datasets.items():
+                if data.schema.states != (filled.norm == "infidelity"):
+                    raise InputError(
+                        f"{table}.{name} has the norm {filled.norm}, which does not fit data.{source}. "
+                        "States take infidelity and features take linf or l2, so give each its own study."
+                    )
+    return spec.model_copy(update=tables)
 
 
 def _sized(data: Dataset, entry: DataSpec) -> Dataset:

@@ -55,6 +55,8 @@ def measured(
     if name in UNDER_A_THREAT:
         threat = settings["threat"]
         return _UNDER_A_THREAT[name](models, replace(request, threat=relative(data, threat)), threat["pgd"])
+    if name == "baseline" and data.schema.states:
+        return _not_measured("No baseline", "It takes real features. Add a kernel or an mlp model instead.")
     if name == "baseline":
         return Outcome(figures=[Figure("svm_accuracy", None, baseline_accuracy(models[0], data))])
     return _of_section(SECTIONS[name], replace(request, options=settings))

@@ -32,7 +32,8 @@ def with_test_rows(data: Dataset, n_rows: int | None, seed: int) -> Dataset:
     splits = tuple(
         split.model_copy(update={"cuts": (0.0,) * len(split.cuts)}) for split in data.schema.splits
     )
-    ranges = tuple(tuple(side.flatten().tolist()) for side in torch.aminmax(x[train], dim=0))
+    seen = x[train].abs() if data.schema.states else x[train]
+    ranges = tuple(tuple(side.flatten().tolist()) for side in torch.aminmax(seen, dim=0))
     schema = data.schema.model_copy(update={"splits": splits, "ranges": ranges})
     notes = (*data.notes, f"Then split anew, with {n_rows:,} test rows.")
     return Dataset(x[train], y[train], x[test], y[test], schema, data.name, notes)

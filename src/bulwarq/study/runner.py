@@ -25,7 +25,7 @@ from bulwarq.output.files import (
 from bulwarq.output.progress import tracked
 from bulwarq.report import PAGE
 from bulwarq.results.study import Cell, Measurement, Overview, Remark, Study
-from bulwarq.study.grid import Step, load_all, source_of, steps_of, without
+from bulwarq.study.grid import Step, load_all, source_of, steps_of, with_threats_for, without
 from bulwarq.study.ledger import Ledger
 from bulwarq.study.measures import Outcome
 from bulwarq.study.pools import Pool, dask_pool, local_pool
@@ -57,6 +57,7 @@ def run_study(
     sources = [source_of(entry, path.parent) for entry in spec.data.values()]
     check_outputs({folder / TABLE: STUDY_TABLE, folder / PAGE: STUDY_PAGE}, [path, *sources])
     datasets = load_all(spec, path.parent)
+    spec = with_threats_for(spec, datasets)
     steps = steps_of(spec, datasets)
     ledger = Ledger(folder)
     if missing := ledger.missing(steps):

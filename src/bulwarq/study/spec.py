@@ -34,6 +34,7 @@ from bulwarq.threats import Linf
 MAX_BYTES = 2**20
 
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Norm = Literal["linf", "l2", "infidelity"]
 
 
 def _known(word: object, names: Iterable[str], what: str) -> None:
@@ -89,6 +90,7 @@ class DataSpec(_Table):
     fixed: list[Key] = []
     decimal: Literal[".", ","] | None = None
     encoding: str | None = None
+    states: bool = False
     image_size: PositiveInt | None = None
     seed: Seed = 0
     stratify: bool = True
@@ -102,10 +104,10 @@ class PgdSpec(_Table):
 
 
 class ThreatSpec(_Table):
-    """`eps` is a fraction of each feature's span, as on the command line."""
+    """`eps` is a fraction of each feature's span, or on states an infidelity, as on the command line."""
 
     eps: NonNegativeFloat
-    norm: Literal["linf", "l2"] = "linf"
+    norm: Norm = "linf"
     clip: bool = True
     pgd: PgdSpec | None = None
 
@@ -115,7 +117,7 @@ class DefenseSpec(_Table):
 
     kind: str
     eps: NonNegativeFloat = 0.1
-    norm: Literal["linf", "l2"] = "linf"
+    norm: Norm = "linf"
     options: dict[str, Any] = {}
 
     @classmethod

@@ -137,6 +137,11 @@ def _local_copy(model: nn.Module, data: Dataset) -> nn.Module:
             "steal. Give a quantum or split model; import_model imports your own."
         )
     check_dataset(data)
+    if data.schema.states:
+        raise UnsupportedError(
+            "The theft audit does not cover states, since its thieves learn from a list of each input's "
+            "values, and nobody can read those off a state. Whoever runs the circuit still sees its weights."
+        )
     if declared.schema is not None:
         check_alike(declared.schema, data.schema)
     declared.check_held_out(data)

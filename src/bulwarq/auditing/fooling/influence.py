@@ -20,6 +20,8 @@ def movable_features(threat: Threat, data: Dataset) -> Tensor:
     values, as a flag or a code does, and the step is too short to go from one to another.
     """
     rows = data.x_test.flatten(1)
+    if data.schema.states:
+        return torch.full(rows.shape[1:], threat.eps > torch.finfo(rows.dtype).eps ** 2)
     lowest, highest = threat.around(rows).box
     movable = 2 * (lowest < highest).sum(0) > len(rows)
     seen = torch.cat([data.x_train.flatten(1), rows])

@@ -128,6 +128,6 @@ def _examples(evaluation: Evaluation, x: Tensor) -> tuple[Example, ...]:
 def _moves(evaluation: Evaluation, data: Dataset) -> tuple[Move, ...]:
     """Measure how far each column of a table moved, over the rows that were fooled."""
     fooled, x = evaluation.fooled_rows, data.x_test.cpu()
-    if x.ndim > 2 or not fooled:
+    if x.ndim > 2 or data.schema.states or not fooled:
         return ()
     return column_moves(data.schema, x[fooled], evaluation.adversarial.to(x)[fooled])

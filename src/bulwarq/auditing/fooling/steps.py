@@ -4,6 +4,7 @@ from pathlib import PurePath
 
 from bulwarq.auditing.commands import command, new_model, python, training, unused_name
 from bulwarq.auditing.fooling.thresholds import Accuracy, safe_threshold
+from bulwarq.kinds.table import default_kind
 from bulwarq.output.text import counted
 from bulwarq.results.audit import AuditRecord, Robustness
 from bulwarq.results.finding import Finding, advice
@@ -55,7 +56,8 @@ def _import(audit: AuditRecord) -> str:
 
 def prove(audit: AuditRecord, result: Robustness) -> Finding:
     action, run = "An attack that fails proves nothing.", audit.invocation
-    if result.proof is None and (run is None or audit.model.source):
+    states = audit.data.states  # which smoothing does not cover
+    if result.proof is None and not states and (run is None or audit.model.source):
         action = "This model admits no exact proof. Smoothing covers any model."
         if run:
             return advice("smooth", f"{action} In Python, give it to bq.certify_smoothed.")
@@ -65,11 +67,11 @@ def prove(audit: AuditRecord, result: Robustness) -> Finding:
             action,
             python(audit, f"{_import(audit)}bq.certify_smoothed({_trainable(audit)}, {rows})"),
         )
-    if audit.model.source and audit.model.n_weights:
+    if result.proof and audit.model.source and audit.model.n_weights:
         return _train_further(audit, "prove", f"{action} Train it to be provable.", "certified", "certified")
     action += " Train a provable model."
     if run is None:
-        code = "provable = bq.models.reuploading(data)\n"
+        code = f"provable = bq.models.{default_kind(states=states)}(data)\n"
         code += "bq.train(provable, data, defense=bq.defenses.Certified(threat))"
         return training(audit, "prove", action, python(audit, code))
     options = "--defense", "certified", *run.threat

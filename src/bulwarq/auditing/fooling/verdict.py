@@ -129,7 +129,7 @@ def _remedy(result: Robustness, before: Robustness | None, audit: AuditRecord, *
     # The closed-form bounds hold only while the encoding weights are small, and hardening grows them.
     mostly_proved = proof and 2 * (rows.proved - proof.proved_by.get("branch and bound", 0)) > rows.right
     no_class_lost = all(2 * row.robust_accuracy > row.clean_accuracy for row in evaluation.per_class)
-    if mostly_proved and no_class_lost and sure:
+    if mostly_proved and no_class_lost and sure and not audit.data.states:  # there any weights can be proved
         return steps.guard(
             audit, result, "Most rows are proved, which adversarial training could undo. Instead,"
         )
