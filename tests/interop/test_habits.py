@@ -116,3 +116,12 @@ def test_an_estimator_in_torch_is_not_blamed_for_our_arrays():
     estimator = InTorch(0)
     estimator.w_ = torch.tensor([0.3])
     assert "between NumPy and torch" in bq.import_model(estimator, DATA).declaration().untraced
+
+
+def test_a_branch_on_the_inputs_type_is_the_one_that_numpy_takes():
+    def function(x, w):
+        return circuit(np.clip(x, -50, 50) if isinstance(x, np.ndarray) else x, w)
+
+    model, far = imported(function), np.array([[70.0, 0.1]])
+    assert not model.declaration().untraced
+    assert_allclose(model(far).detach()[0, -1], function(far[0], [0.3]), atol=1e-9)

@@ -44,7 +44,7 @@ _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _LAYOUT = {"dtype", "device", "layout", "memory_format", "pin_memory"}
 # These pass for views, but their elements are not those that the storage held.
 _REINTERPRETING = {"view.dtype", "_neg_view.default", "resize_.default", "resize_as_.default"}
-_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parents[1]))
+LIBRARY_FOLDERS = (*map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parents[1]))
 _BY_VALUE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -315,7 +315,7 @@ class Tracer(StandIn, OutcomeReader):
 def users_line() -> str:
     """Return " at FILE, line N" for the user's innermost running code, or nothing if there is none."""
     frames = _frames_since_users()
-    is_users = not frames[-1].f_code.co_filename.startswith(_LIBRARIES)
+    is_users = not frames[-1].f_code.co_filename.startswith(LIBRARY_FOLDERS)
     return f" at {frames[-1].f_code.co_filename}, line {frames[-1].f_lineno}" if is_users else ""
 
 
@@ -330,7 +330,7 @@ def _called_library() -> str:
 
 def _frames_since_users() -> list[Any]:
     frames: list[Any] = [inspect.currentframe()]
-    while frames[-1].f_back and frames[-1].f_code.co_filename.startswith(_LIBRARIES):
+    while frames[-1].f_back and frames[-1].f_code.co_filename.startswith(LIBRARY_FOLDERS):
         frames.append(frames[-1].f_back)
     return frames[1:]
 

@@ -1,6 +1,7 @@
 """A torch tensor with the attributes and protocols of a NumPy array."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial, reduce
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from bulwarq.interop.numpy.functions import FUNCTIONS, MOVES, UFUNCS
-from bulwarq.program.tracer import read_out
+from bulwarq.program.tracer import LIBRARY_FOLDERS, read_out
 
 _METHODS = {*FUNCTIONS, *MOVES, "conj", "argmax", "argmin", "any", "all"} & {*dir(np.ndarray)}
 _COPYING_PADS = ("constant", "edge", "wrap", "reflect", "symmetric")
@@ -29,6 +30,13 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
     dtype = property(lambda self: np.dtype(str(self.tensor.dtype).removeprefix("torch.")))
     real = property(lambda self: TracedArray(self.tensor.real))
     T = property(lambda self: self.transpose())
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Let the user's `isinstance` take the branch that a real array would. Libraries get the truth."""
+        if sys._getframe(1).f_code.co_filename.startswith((*LIBRARY_FOLDERS, "<frozen")):
+            return TracedArray
+        return np.ndarray if self.ndim else self.dtype.type
 
     def __getattr__(self, name: str) -> Any:
         if name not in _METHODS:
