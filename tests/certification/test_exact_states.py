@@ -122,6 +122,8 @@ def test_attacked_and_proved_accuracy_are_equal(n_qubits, n_classes):
     assert proof.proved_by == {"exact": 6}
     assert (net(proof.counterexamples).argmax(1) != y[proof.broken]).all()
     assert (infidelity(proof.counterexamples, x[proof.broken]) <= eps).all()
+    attacked = bq.evaluate(net, x, y, bq.Infidelity(eps), progress=False)
+    assert attacked.robust_accuracy == proof.certified_accuracy
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case != "all zeros"])
@@ -199,6 +201,14 @@ def test_a_lone_score_has_its_threshold():
     assert torch.allclose(proof.radius, ((score.acos() - np.arccos(0.3)) / 2).sin().square(), atol=1e-4)
 
 
+def test_inference_mode_changes_nothing():
+    for net, n_inputs in (CASES["Z strings"](), CASES["several bases"]()):
+        x = random_states(6, n_inputs)
+        with torch.inference_mode():
+            inside = certified(net, x, 0.1)
+        assert inside == certified(net, x, 0.1)
+
+
 def test_shots_and_json():
     net, x = Net(2, ("ZI", "IZ"), 2), random_states(30, 2)
     net.head.bias.data.zero_()
@@ -268,12 +278,22 @@ def clusters(n_qubits=3, n_classes=3):
     return bq.Dataset.from_arrays(x[:60], y[:60], x[60:], y[60:])
 
 
-@pytest.mark.parametrize("kind", ["amplitude", "qcnn"])
+@pytest.mark.parametrize("kind", ["amplitude", "qcnn", "kernel"])
 def test_built_in_models_are_hardened_and_decided(kind):
     data, threat = clusters(), bq.Infidelity(0.05)
-    model = getattr(bq.models, kind)(data)
+    model = getattr(bq.models, kind)(
+        data, **{"amplitude": {"n_layers": 8}, "kernel": {"n_support": 12}}.get(kind, {})
+    )
     before = bq.certify(model, data.x_test, data.y_test, threat, progress=False)
-    bq.train(model, data, defense=bq.defenses.Certified(threat), epochs=25, batch_size=60, progress=False)
+    bq.train(
+        model,
+        data,
+        defense=bq.defenses.Certified(threat),
+        epochs=25,
+        batch_size=60,
+        learning_rate=0.1,
+        progress=False,
+    )
     after = bq.certify(model, data.x_test, data.y_test, threat, progress=False)
     assert not after.undecided.any()
     assert after.certified_accuracy > before.certified_accuracy + 0.3

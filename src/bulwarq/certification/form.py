@@ -147,9 +147,7 @@ def read_form(model: nn.Module, shape: torch.Size, outputs: Outputs, *, states: 
                 )
         circuit_inputs = torch.cat(blocks, 1)
         if states:  # no angle varies
-            weight = torch.sparse_coo_tensor(
-                size=(first, shape.numel()), dtype=x.dtype, check_invariants=False
-            ).coalesce()
+            weight = torch.zeros(first, shape.numel(), dtype=x.dtype, layout=torch.sparse_coo).coalesce()
         else:
             weight = torch.cat([rows.to_sparse() for rows in jacobian(circuit_inputs, x)]).coalesce()
     if len(weight.values()) >= _SPARSE_BELOW * weight.numel():
