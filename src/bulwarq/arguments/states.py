@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import wrap_torch_function
 
@@ -56,3 +57,8 @@ def in_precision(x: Tensor, like: Tensor) -> Tensor:
     """Do as `x.to(like)` does, except that `x` stays real or complex."""
     real = like.dtype.to_real()
     return x.to(like.device, real.to_complex() if x.is_complex() else real)
+
+
+def in_double(x: Tensor) -> Tensor:
+    """Widen inputs for another library, which may insist that a state's norm is 1 to double rounding."""
+    return F.normalize(x.to(torch.complex128), dim=-1) if x.is_complex() else x.double()

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from bulwarq.backends import Simulator
@@ -27,7 +28,7 @@ def check_outputs(model: Imported, source: Source, reading: Reading) -> None:
     for sample in _trial_inputs(reading.rows[:4], model.schema):
         # The source may refuse, or give NaN for, an input outside its domain.
         with suppress(ValueError, TypeError, ArithmeticError, AssertionError):
-            output = flat_output(source.exact(reading.argument(sample.clone()))).to(sample)
+            output = flat_output(source.exact(reading.argument(sample.clone()))).to(sample.real)
             if output.isfinite().all():
                 samples.append(sample)
                 wanted.append(output)
@@ -80,7 +81,7 @@ def check_verdicts(model: Imported, rule: DecisionRule, order: list[int], rows: 
     def lead(scores: Tensor) -> Tensor:
         return scores[each, ours] - scores[each, theirs]
 
-    excused = torch.full_like(scores[:, 0], _TOLERANCES[rows.dtype] * max(1, float(scores.abs().max())))
+    excused = torch.full_like(scores[:, 0], _TOLERANCES[rows.real.dtype] * max(1, float(scores.abs().max())))
     if (shots := model.config.origin.shots) and (ours != theirs).any():
         view = model.on(Simulator(shots=shots, seed=0))
         draws = torch.stack([lead(model.outputs.scores(view(rows))) for _ in range(_DRAWS)])
@@ -110,6 +111,12 @@ def _gap(ours: Tensor, theirs: Tensor) -> float:
 def _trial_inputs(rows: Tensor, schema: Schema) -> Iterator[Tensor]:
     """Yield the example's other rows, inputs near its first, and inputs far from it."""
     first, generator = rows[0].cpu(), torch.Generator().manual_seed(0)
+
+    if schema.states:  # mostly random ones, since the example's may all be real
+        shape = 2 * _FEWEST_CHECKS, len(first)
+        yield from rows[1:2]
+        yield from F.normalize(torch.randn(shape, generator=generator, dtype=first.dtype)).to(rows.device)
+        return
 
     def noise() -> Tensor:
         return torch.rand(first.shape, generator=generator, dtype=first.dtype)

@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bulwarq.arguments.states import as_states, in_double
 from bulwarq.arguments.tensors import ArrayLike, as_tensor, check_finite
 from bulwarq.data import Dataset
 from bulwarq.errors import BulwarqError, InputError
 from bulwarq.interop.sources import Source
+from bulwarq.models.calling import real_scores
 
 Example = ArrayLike | Dataset | None
 
@@ -44,7 +46,8 @@ def flat_output(output: Any) -> Tensor:
         output = as_tensor(np.array(output), "The model's output")
     if not isinstance(output, Tensor) or not output.numel():
         raise InputError(f"The model returns {output!r:.60}, but must return a tensor of class scores.")
-    return (output if output.is_floating_point() or output.is_complex() else output.double()).flatten()
+    scores = real_scores(output)
+    return (scores if scores.is_floating_point() else scores.double()).flatten()
 
 
 def choose_reading(source: Source, example: Example) -> Reading:
@@ -54,11 +57,12 @@ def choose_reading(source: Source, example: Example) -> Reading:
     if example is None:
         return Reading(torch.full((1, source.n_inputs or 0), 0.5, dtype=source.dtype), batched=True)
     x = example_rows(example)
-    x = x.to(source.dtype or (x.dtype if x.dtype in _PRECISIONS else torch.float32))
+    precision = source.dtype or (x.real.dtype if x.real.dtype in _PRECISIONS else torch.float32)
+    x = in_double(x).to(precision.to_complex()) if x.is_complex() else x.to(precision)
     x = x.to(next(iter(source.weights.values()), x).device).contiguous()
     check_finite(x, "example")
     as_rows = [x] if x.ndim > 1 else []
-    as_rows.append(x.flatten(1) if isinstance(example, Dataset) else x[None])
+    as_rows.append(x.flatten(1) if isinstance(example, Dataset) or x.is_complex() else x[None])
     failures: dict[str, tuple[str, Exception]] = {}
     # Code meant for one sample often runs on a batch of one, with another meaning. So it comes last.
     for rows, n_copies in itertools.product(as_rows, _FORMS):
@@ -87,6 +91,8 @@ def example_rows(example: ArrayLike | Dataset) -> Tensor:
     if isinstance(example, Dataset):
         return example.x_train if len(example.x_train) else example.x_test
     x = as_tensor(example, "example").detach()
-    if not x.numel() or x.is_complex():
-        raise InputError(f"example has shape {tuple(x.shape)} and type {x.dtype}. Give some real inputs.")
+    if not x.numel():
+        raise InputError(f"example has shape {tuple(x.shape)}. Give some inputs.")
+    if x.is_complex():
+        return as_states(torch.atleast_2d(x), "example")
     return x if x.ndim else x[None]

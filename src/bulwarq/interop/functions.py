@@ -9,15 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bulwarq.arguments.states import in_double, in_precision
 from bulwarq.arguments.tensors import as_tensor
 from bulwarq.errors import InputError
 from bulwarq.interop.weights import input_first, mapped, named_tensors
 from bulwarq.models.calling import Calling, find_calling
 
 _ARRAYS: dict[str, Callable[[Tensor], Any]] = {
-    "numpy": lambda x: x.detach().cpu().double().numpy(),
+    "numpy": lambda x: in_double(x).numpy(force=True),
     "torch": lambda x: x,
-    "jax": lambda x: sys.modules["jax"].numpy.asarray(x.detach().cpu().double().numpy()),
+    "jax": lambda x: sys.modules["jax"].numpy.asarray(in_double(x).numpy(force=True)),
 }
 
 
@@ -81,7 +82,7 @@ class Function(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if own := [name for name, library in self._libraries.items() if library == "torch"]:
-            x = x.to(self.weights[self._places[own[0]]])
+            x = in_precision(x, self.weights[self._places[own[0]]])
         return _tensor(self._call(_ARRAYS[self._library](x), self.arguments()))
 
 

@@ -14,6 +14,7 @@ from bulwarq.backends.base import Shots
 from bulwarq.data import Dataset, Schema
 from bulwarq.errors import InputError, UnsupportedError
 from bulwarq.interop.libraries import is_estimator, source_of, write_back
+from bulwarq.interop.state_inputs import check_only_prepared
 from bulwarq.models.declaration import Declaration
 from bulwarq.models.outputs import SIGNED_SCORE, Outputs
 from bulwarq.models.probe import probe_outputs
@@ -72,6 +73,8 @@ class Imported(QuantumClassifier):
                 f"{schema.n_features} features and {schema.n_classes} class names. It must return one score "
                 "for each class, or a single score for two."
             )
+        if schema.states:
+            check_only_prepared(config)
         program = Program(config)
         runs = [(n, step) for n, step in enumerate(config.steps, FIRST_STEP) if step.operation == CIRCUIT]
         sizes, step = {number: step.size for number, step in runs}, runs[-1][1]

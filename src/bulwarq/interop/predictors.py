@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from bulwarq.arguments.states import in_double
 from bulwarq.arguments.tensors import is_one_hot
 from bulwarq.data import Schema
 from bulwarq.data.names import listed, numbered
@@ -55,14 +56,14 @@ class Predictor(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         places = self._places(self._labels(x))
         if self._method is None:
-            return F.one_hot(places, len(self._order)).to(x)
-        scores = self._scores(self._method, x)[:, self._order].to(x).nan_to_num(0)
+            return F.one_hot(places, len(self._order)).to(x.real)
+        scores = self._scores(self._method, x)[:, self._order].to(x.real).nan_to_num(0)
         places, top = places.to(x.device)[:, None], scores.amax(1, keepdim=True)
         lifted = scores.scatter(1, places, top + _LEAD * (1 + top.abs()))
         return scores.where(scores.argmax(1, keepdim=True) == places, lifted)
 
     def _call(self, method: str, x: Tensor) -> NDArray[Any]:
-        rows: Any = (x.flatten(1) if self._flat else x).detach().cpu().double().numpy()
+        rows: Any = in_double(x.flatten(1) if self._flat else x).numpy(force=True)
         if rows.shape[1:] == (len(self._columns),) and "pandas" in sys.modules:  # it may pick them by name
             rows = sys.modules["pandas"].DataFrame(rows, columns=self._columns)
         try:

@@ -19,6 +19,7 @@ from bulwarq.interop.comparison import check_outputs, check_verdicts
 from bulwarq.interop.examples import Example, choose_reading, flat_output
 from bulwarq.interop.imported import Imported, ImportedConfig, Origin
 from bulwarq.interop.sources import Source
+from bulwarq.interop.state_inputs import StateTracer, check_prepared_whole, real_state
 from bulwarq.models.outputs import LOGITS, PROBABILITIES, Outputs
 from bulwarq.models.probe import probe_outputs
 from bulwarq.models.threshold import check_assumed_threshold
@@ -48,16 +49,20 @@ def import_source(
     # Inference mode would hide composite operators from the tracer, and leave weights that cannot train.
     with torch.inference_mode(False), torch.no_grad():
         reading = choose_reading(source, example)
-        sample = reading.rows[0].clone()
-        tracer = Tracer(sample, source.weights)
+        states = reading.rows.is_complex()
+        sample = real_state(reading.rows[0]) if states else reading.rows[0].clone()
+        tracer = (
+            StateTracer(sample, source.weights, reading.rows) if states else Tracer(sample, source.weights)
+        )
         output = _trace(source, tracer, reading.argument(sample))
 
         def built(output: Tensor) -> Imported:
-            return _model(
-                source, tracer, output, sample, _schema(known, sample.shape, len(output), bounds, names)
-            )
+            schema = _schema(known, sample.shape, len(output), bounds, names)
+            return _model(source, tracer, output, sample, schema.model_copy(update={"states": states}))
 
         model = built(output)
+        if states:
+            check_prepared_whole(model.start, len(sample), sample)
         check_outputs(model, source, reading)
         told = given_threshold(threshold, len(output), has_rule=source.rule is not None)
         outputs = told or source.outputs or probe_outputs(model, reading.rows[:4])

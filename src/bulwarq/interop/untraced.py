@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from bulwarq.arguments.states import in_precision
 from bulwarq.arguments.tensors import ArrayLike, as_tensor, check_finite
 from bulwarq.data import Dataset, Schema
 from bulwarq.errors import InputError, UnsupportedError
@@ -47,7 +48,7 @@ class Untraced(nn.Module, Declaring, InputLimits):
     def forward(self, x: ArrayLike) -> Tensor:
         x = as_tensor(x, "x")
         with refusing_remote():
-            return self._calling(self.module, x.to(working_type(self.module, x)))
+            return self._calling(self.module, in_precision(x, working_type(self.module, x)))
 
     def eval(self) -> Self:
         """Call the module's own `eval`, which may do more than its `train(False)`."""
@@ -92,7 +93,7 @@ def untraced(
         x = x[None]
     with torch.inference_mode(False), torch.no_grad(), refusing_remote():
         module, calling = _as_module(source, weights, x, schema)
-        x = x.to(working_type(module, x))
+        x = in_precision(x, working_type(module, x))
         with evaluating(module):
             n_outputs = calling(module, x[:1]).shape[1]
         own = declaration_of(module)
@@ -125,7 +126,7 @@ def _as_module(source: Any, weights: Any, x: Tensor, schema: Schema | None) -> t
     n_classes = schema.n_classes if schema else None
     if isinstance(source, nn.Module):
         with evaluating(source):
-            return source, find_calling(source, x.to(working_type(source, x)), n_classes=n_classes)
+            return source, find_calling(source, in_precision(x, working_type(source, x)), n_classes=n_classes)
     if is_estimator(source):
         return Predictor(source, x, schema), AS_A_BATCH
     if callable(source):
@@ -133,4 +134,4 @@ def _as_module(source: Any, weights: Any, x: Tensor, schema: Schema | None) -> t
     else:  # a network of Qiskit Machine Learning
         values = as_tensor([] if weights is None else weights, "weights").detach().cpu().double().numpy()
         function = Function(lambda x, weights: source.forward(x, weights), {"weights": values})
-    return function, function.find_calling(x.to(working_type(function, x)), n_classes)
+    return function, function.find_calling(in_precision(x, working_type(function, x)), n_classes)

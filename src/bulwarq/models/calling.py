@@ -6,6 +6,7 @@ from itertools import chain
 from typing import Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bulwarq.arguments.states import in_precision
@@ -25,6 +26,7 @@ def checked_output(model: Model, x: Tensor) -> Tensor:
     if not isinstance(output, Tensor) or (len(x) > 1 and output.shape[:1] != x.shape[:1]):
         got = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
         raise InputError(f"The model returned {got} for {len(x)} rows. Return a tensor (rows, classes).")
+    output = real_scores(output)
     if output.ndim != 2 or len(output) != len(x):
         output = output.reshape(len(x), -1)
     if output.shape[1] == 1 and not output.is_floating_point() and output.max() > 1:
@@ -33,6 +35,15 @@ def checked_output(model: Model, x: Tensor) -> Tensor:
             "class, or if only the class is known, torch.nn.functional.one_hot(classes, n_classes)."
         )
     return in_precision(output, x)
+
+
+def real_scores(output: Tensor) -> Tensor:
+    """A `TorchLayer` casts its expectations to the type of its input, so they may come back complex."""
+    if not output.is_complex():
+        return output
+    if (output.imag.abs() > 1e-5 * (1 + output.real.abs())).any():
+        raise InputError("The model returns complex numbers. Return a real score for each class.")
+    return output.real
 
 
 def check_not_class_numbers(scores: Tensor, how_to_say: str) -> None:
@@ -48,7 +59,10 @@ def check_not_class_numbers(scores: Tensor, how_to_say: str) -> None:
 def working_type(model: object, x: Tensor) -> Tensor:
     """Return a tensor with the precision and device that the model works in."""
     own = chain(model.parameters(), model.buffers()) if isinstance(model, nn.Module) else ()
-    return next((t for t in chain(own, [x]) if t.is_floating_point()), torch.empty(0, device=x.device))
+    for tensor in chain(own, [x]):
+        if tensor.is_floating_point() or (tensor is x and x.is_complex()):
+            return tensor.real
+    return torch.empty(0, device=x.device)
 
 
 def described(error: BaseException | None) -> str:
@@ -87,7 +101,8 @@ def find_calling(
     choices = [rows]
     if rows[1].equal(rows[0]):  # equal rows would hide a model that gives all of them the first one's answer
         shifts = torch.linspace(0, 0.1, _ROWS).to(rows).view(-1, *[1] * (x.ndim - 1))
-        choices.insert(0, rows * (1 - shifts) + shifts / 2)
+        shifted = rows * (1 - shifts) + shifts / 2
+        choices.insert(0, F.normalize(shifted) if x.is_complex() else shifted)
     failures: dict[str, tuple[Form, Exception]] = {}
     with seeded(0, x.device):
         for rows in choices:

@@ -68,7 +68,8 @@ def probe_outputs(model: Model, x: Tensor, batch_size: int = _ROWS, calling: Cal
             # Other weights, or inputs so far off, may lie outside the domain of the user's code.
             with suppress(Exception):
                 seen = torch.cat([seen, run(rows)])
-                seen = torch.cat([seen, run(rows + reach * torch.randn_like(rows))])
+                moved = rows + reach * torch.randn_like(rows)
+                seen = torch.cat([seen, run(F.normalize(moved) if x.is_complex() else moved)])
             for weight in weights:
                 weight.normal_(std=_WEIGHT_DEVIATION)
     return PROBABILITIES if seen.isfinite().any() and _may_be_probabilities(seen) else otherwise

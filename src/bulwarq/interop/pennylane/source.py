@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from bulwarq.arguments.extras import needs_extra
+from bulwarq.arguments.states import in_double
 from bulwarq.errors import BulwarqError, InputError, UnsupportedError
 from bulwarq.interop.examples import flat_output
 from bulwarq.interop.numpy.arrays import holds_traced
@@ -93,7 +94,7 @@ def function_source(
 
     def in_numpy(x: Tensor) -> Any:
         with qnodes.exact():
-            return call(*copies(x, lambda tensor: tensor.double().numpy(force=True).copy()))
+            return call(*copies(x, lambda tensor: in_double(tensor).numpy(force=True).copy()))
 
     if for_numpy is None:
         may_be = rows is not None and not holds_traced(dict(weights), Tensor)
@@ -121,7 +122,7 @@ def _is_for_numpy(in_numpy: _Run, in_torch: _Run, rows: Any, *, numpy_weights: b
         first, second = flat_output(output).double(), flat_output(other).double()
         return first.shape == second.shape and torch.allclose(first, second, atol=1e-4, equal_nan=True)
 
-    other = None if numpy_weights else first_output(in_torch, rows.double())
+    other = None if numpy_weights else first_output(in_torch, in_double(rows))
     if other is not None and not repeats(other) and repeats(first_output(in_numpy, rows)):
         raise InputError(
             "This function answers differently for a NumPy array and for a tensor, as x.std() does. Begin it "
@@ -132,7 +133,7 @@ def _is_for_numpy(in_numpy: _Run, in_torch: _Run, rows: Any, *, numpy_weights: b
 
 def first_output(run: _Run, rows: Tensor) -> Any:
     """Return the output for one sample, in whichever form the function takes it, or None if it fails."""
-    rows = torch.atleast_1d(rows if rows.is_floating_point() else rows.float())
+    rows = torch.atleast_1d(rows if rows.is_floating_point() or rows.is_complex() else rows.float())
     for x in [rows[0], rows[:1], rows[0].flatten(), rows] if rows.ndim > 1 else [rows, rows[None]]:
         try:
             return run(x)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bulwarq.arguments.extras import needs_extra
+from bulwarq.arguments.states import in_double
 from bulwarq.backends import Backend
 from bulwarq.convert.from_qiskit import read_observable, read_prepared_circuit
 from bulwarq.engine.memory import check_memory
@@ -86,11 +87,11 @@ class Network:
                 bound = circuit.assign_parameters({p: values[p.name] for p in circuit.parameters})
                 state = Statevector(bound)
             results.append([np.real(state.expectation_value(observable)) for observable in operators])
-        return x.new_tensor(results)
+        return x.real.new_tensor(results)
 
     def rows_for_qiskit(self, x: Tensor) -> NDArray[np.float64]:
         """Return the inputs as Qiskit's simulator takes them, if its states fit in memory."""
-        x = x.detach().cpu().double()
+        x = in_double(x.detach().cpu())
         check_memory(self.circuit.n_qubits, 4, x)
         if self.preparations:  # Qiskit refuses amplitudes whose length is nearly 1, as float32 leaves it
             length = x.norm(dim=1, keepdim=True)

@@ -15,7 +15,7 @@ from torch import Tensor
 from bulwarq.arguments.extras import needs_extra
 from bulwarq.backends import Backend
 from bulwarq.backends.outcomes import outcome_probabilities
-from bulwarq.errors import LimitError, UnsupportedError
+from bulwarq.errors import InputError, LimitError, UnsupportedError
 from bulwarq.interop.qiskit.network import Network, Weights, as_value_error, unmeasured
 from bulwarq.interop.qiskit.primitives import (
     STATEVECTOR_PRIMITIVES,
@@ -24,6 +24,7 @@ from bulwarq.interop.qiskit.primitives import (
     is_exact,
     shots_of,
 )
+from bulwarq.interop.state_inputs import StateTracer
 from bulwarq.models.outputs import PROBABILITIES, Outputs
 
 with needs_extra("qiskit"):
@@ -63,6 +64,11 @@ class Qnn:
     def run(self, x: Tensor, weights: Weights, backend: Backend) -> Tensor:
         """Compute the angles in torch and send the circuit to `backend`."""
         check_noiseless(self._primitive)  # only here, so that a noisy model can still take weights back
+        if isinstance(backend, StateTracer) and not backend.rows_are_real:
+            raise InputError(
+                "These states are complex, and a network of Qiskit Machine Learning drops imaginary parts. "
+                "Import its circuit with from_qiskit(circuit, data, inputs=, weights=, observables=)."
+            )
         return self._measure(x, weights, backend)
 
     def _measure(self, x: Tensor, weights: Weights, backend: Backend) -> Tensor:
@@ -72,8 +78,18 @@ class Qnn:
         """Call the network's own `forward` row by row, on a local primitive without shots."""
         rows, values = self.network.rows_for_qiskit(x), [float(weight) for weight in weights]
         with as_value_error():
-            results = [self._exact.forward(row[None], values).ravel() for row in rows]
-        return x.new_tensor(np.array(results))
+            results = [self._forward(row, values).ravel() for row in rows]
+        return x.real.new_tensor(np.array(results))
+
+    def _forward(self, row: Any, weights: list[float]) -> Any:
+        if not np.iscomplexobj(row) or not self.network.preparations:
+            return self._exact.forward(row[None], weights)
+        # `forward` takes real inputs alone, though its circuit can start in any state.
+        bound = copy.copy(self._exact)
+        inputs = dict(zip(self.network.names, row.tolist(), strict=False))  # the weights' names come last
+        bound._circuit, bound._input_params = bound._circuit.assign_parameters(inputs), []
+        bound._num_inputs = 0
+        return bound.forward(None, weights)
 
     def local_copy(self) -> Any:
         """Return the network on a copy of its statevector primitive, or else on an exact one."""
