@@ -40,7 +40,6 @@ def split(
     classes: options.Classes = None,
     decimal: options.Decimal = None,
     encoding: options.Encoding = None,
-    states: options.States = False,
     image_size: options.ImageSize = None,
     shares: Annotated[int | None, Option(min=2, metavar="N", help="The number of circuits.")] = None,
     qubits: options.Qubits = None,
@@ -65,7 +64,7 @@ def split(
     backends, home = chosen(backend, shots, budget, seed), device_named(device)
     reading = given(label=label, ignore=ignore, decimal=decimal, encoding=encoding)
     stratify = method is not Method.SEALED  # labels must not choose the rows that a sealed model sends
-    shaping = given(keep=keep, fixed=fixed, classes=classes, image_size=image_size, states=states or None)
+    shaping = given(keep=keep, fixed=fixed, classes=classes, image_size=image_size)
     dataset = read(data, **reading, **shaping, seed=seed, stratify=stratify)
     model = bq.train_split(
         dataset,

@@ -40,7 +40,7 @@ def change_figure(original: Tensor, attacked: Tensor) -> Figure:
             _draw_chain(neighbours, before, after, ["XX", "ZZ", _most_moved(before, after)], "Correlation")
         else:
             neighbours.set_axis_off()
-        _draw_outcomes(outcomes, abs(before) ** 2, abs(after) ** 2)
+        _draw_outcomes(outcomes, before, after)
     return figure
 
 
@@ -73,7 +73,8 @@ def _draw_chain(axes: Axes, before: State, after: State, strings: list[str], qua
     axes.legend(loc=(0, 1.03), ncols=3, borderpad=0, columnspacing=1.2, handlelength=1.5)
 
 
-def _draw_outcomes(axes: Axes, old: NDArray[np.float64], new: NDArray[np.float64]) -> None:
+def _draw_outcomes(axes: Axes, before: State, after: State) -> None:
+    old, new = abs(before) ** 2, abs(after) ** 2
     moved = np.argsort(-abs(new - old).round(6), kind="stable")[:_OUTCOMES]
     places, n_qubits = np.arange(len(moved)), len(old).bit_length() - 1
     axes.barh(places - 0.19, old[moved], 0.34, color="white", edgecolor=GREY, lw=0.7, label="Original")
