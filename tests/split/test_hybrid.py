@@ -77,7 +77,7 @@ def test_only_the_angles_that_need_a_gradient_are_paid_for(digits, inputs, weigh
         ({"ansatz": 20}, "no ansatz 20"),
         ({"n_components": 65}, "only 64 features"),
         ({"n_qubits": 0}, "n_qubits is 0"),
-        ({"encoding": "amplitude"}, "'rz', 'rx' or 'ry'"),
+        ({"encoding": "amplitude"}, "'rz', 'rx', 'ry' or"),
         ({"ansatz": 5, "n_qubits": 32, "n_layers": 1000}, "past the limit"),
     ],
 )

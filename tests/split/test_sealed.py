@@ -8,6 +8,7 @@ import bulwarq as bq
 from bulwarq.cli.split import split
 from bulwarq.errors import InputError, UnsupportedError
 from bulwarq.split import kernel_head
+from tests.small_data import blobs
 from tests.split.providers import Provider, accuracy
 
 
@@ -33,6 +34,16 @@ def test_what_providers_receive_depends_on_neither_labels_nor_order(source, head
     assert [len(received) for received in expected] == [1, 1, 2, 2]
     for changed in ((x, y[shuffle]), (x[shuffle], y[shuffle]), (x[by_class], y[by_class])):
         assert transcript(with_rows(data, *changed), head=head) == expected
+
+
+def test_nor_does_the_number_of_classes_choose_the_circuits(tmp_path):
+    many = blobs(n_classes=12, n_rows=60)
+    few = bq.Dataset.from_arrays(many.x_train, many.y_train % 3, many.x_test, many.y_test % 3)
+    assert transcript(many) == transcript(few)
+    assert transcript(many, encoding="rz-cnot") == transcript(few, encoding="rz-cnot")
+    bq.save(bq.train_split(many), tmp_path / "pair.bwq")
+    with pytest.raises(UnsupportedError, match=r"'acme'.*more than 10.*guarantee"):
+        bq.load(tmp_path / "pair.bwq").on(Provider())
 
 
 def test_nor_do_labels_choose_the_rows_of_an_unstratified_split():

@@ -12,6 +12,7 @@ from bulwarq.models.base import builder
 from bulwarq.models.layered import Layered, LayeredConfig, default_qubits
 from bulwarq.models.layers import is_table
 from bulwarq.models.quantum import Layers, Qubits
+from bulwarq.models.readout import default_strings
 from bulwarq.models.recipe import Schedule
 
 
@@ -59,14 +60,18 @@ def amplitude(
     the paper. A table gets a spare amplitude, and so do images of which one is blank.
     """
     layout = amplitude_layout(data, n_qubits, at_least=default_qubits(data.schema))
+    n_strings = default_strings(data.schema, layout.n_qubits)
+    # A larger constant makes the state nearly linear in a table's columns, or products of Z would overfit.
+    padding = layout.padding * (3 if n_strings and is_table(data.schema) else 1)
     config = validated(
         AmplitudeConfig,
         n_qubits=layout.n_qubits,
+        n_strings=n_strings,
         n_layers=n_layers,
         ansatz=ansatz,
         logit_scale=logit_scale,
         init_scale=init_scale,
-        padding=layout.padding,
+        padding=padding,
     )
     model = Amplitude(data.schema, config)
     model.front = layout.front

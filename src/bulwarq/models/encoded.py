@@ -18,15 +18,17 @@ from bulwarq.models.calibration import Calibration
 from bulwarq.models.declaration import Declaration
 from bulwarq.models.projection import Projection, evenly_spaced, value_order
 from bulwarq.models.quantum import Layers, QuantumClassifier, Qubits
+from bulwarq.models.readout import N_STRINGS, has_many_classes
 from bulwarq.torch_internals import unshare_children
 
-Rotation = Literal["rz", "rx", "ry"]
+Rotation = Literal["rz", "rx", "ry", "rz-cnot"]
 Components = Annotated[int, Field(gt=0, le=4096)]
 
 MAX_GATES = 10_000
 CALIBRATION_ROWS = 512
+CNOT_QUBITS = 8  # the default with the encoding "rz-cnot"
 # Two rotations about one axis would only add up, so a qubit's features alternate between two.
-_AXES = {"rz": ("RZ", "RZ"), "rx": ("RX", "RY"), "ry": ("RY", "RX")}
+_AXES = {"rz": ("RZ", "RZ"), "rx": ("RX", "RY"), "ry": ("RY", "RX"), "rz-cnot": ("RZ", "RZ")}
 
 
 class EncodedConfig(Settings):
@@ -46,19 +48,52 @@ class EncodedConfig(Settings):
             )
         return self
 
+    @property
+    def n_strings(self) -> int | None:
+        """How many products of Z to measure, if the encoding holds more than Z on each qubit can show."""
+        return N_STRINGS if self.encoding == "rz-cnot" else None
 
-def layout_for(data: Dataset, *, n_components: int | None, **settings: Any) -> EncodedConfig:
-    """Check a layout. By default it encodes two features per qubit, or all of them if the data has fewer."""
-    n_components = n_components or min(data.schema.n_features, 2 * settings["n_qubits"])
-    return validated(EncodedConfig, n_components=n_components, **settings)
+
+def default_encoding(schema: Schema, n_qubits: int | None) -> Rotation:
+    """Return the encoding that holds most features for many classes, unless the circuit's width is given."""
+    return "rz-cnot" if n_qubits is None and has_many_classes(schema) else "rz"
+
+
+def layout_for(
+    data: Dataset,
+    *,
+    encoding: Rotation | None,
+    n_qubits: int | None,
+    n_components: int | None,
+    span: float | None,
+    **settings: Any,
+) -> EncodedConfig:
+    """Check a layout. What is left out follows from the encoding."""
+    encoding = encoding or default_encoding(data.schema, n_qubits)
+    if encoding == "rz-cnot":  # so many angles vary smoothly together only over a narrow span
+        n_qubits, span = n_qubits or CNOT_QUBITS, span or 1.0
+        room = 4 * n_qubits
+    else:
+        n_qubits, span = n_qubits or 4, span or math.pi
+        room = 2 * n_qubits
+    n_components = n_components or min(data.schema.n_features, room)
+    return validated(
+        EncodedConfig, encoding=encoding, n_qubits=n_qubits, n_components=n_components, span=span, **settings
+    )
 
 
 def angle_encoding(n_qubits: int, n_features: int, rotation: Rotation) -> Circuit:
-    """Put feature i on qubit i mod n. RZ alone would be a mere phase, so H goes before each."""
+    """Put feature i on qubit i mod n. RZ alone would be a mere phase, so H goes before each.
+
+    A lone qubit's state has room for two features, so "rz-cnot" entangles the qubits before it adds more.
+    """
     operations = []
     for feature in range(n_features):
         layer, qubit = divmod(feature, n_qubits)
-        if rotation == "rz":
+        if rotation == "rz-cnot" and feature and feature % (2 * n_qubits) == 0 and n_qubits > 1:
+            reach = 1 + (layer // 2 - 1) % (n_qubits - 1)
+            operations += [op("CNOT", (own, (own + reach) % n_qubits)) for own in range(n_qubits)]
+        if _AXES[rotation][0] == "RZ":
             operations.append(op("H", qubit))
         operations.append(op(_AXES[rotation][layer % 2], qubit, Slot(feature)))
     return Circuit(n_qubits, operations)

@@ -14,6 +14,7 @@ from bulwarq.models.base import builder
 from bulwarq.models.layered import Layered, LayeredConfig, default_qubits
 from bulwarq.models.layers import Gain, Scaling, is_table
 from bulwarq.models.quantum import Layers, Qubits, Rescalable
+from bulwarq.models.readout import default_strings
 from bulwarq.models.recipe import Schedule
 
 
@@ -102,9 +103,11 @@ def reuploading(
     """
     table = is_table(data.schema)
     qubits, layers, scale = (default_qubits(data.schema), 16, 12.0) if table else (8, 32, 25.0)
+    n_qubits = qubits if n_qubits is None else n_qubits
     config = validated(
         LayeredConfig,
-        n_qubits=qubits if n_qubits is None else n_qubits,
+        n_qubits=n_qubits,
+        n_strings=default_strings(data.schema, n_qubits),
         n_layers=layers if n_layers is None else n_layers,
         logit_scale=scale if logit_scale is None else logit_scale,
         init_scale=init_scale,
@@ -112,5 +115,6 @@ def reuploading(
     )
     model = Reuploading(data.schema, config)
     # A column enters many angles, which add up. A narrow spread makes the model start out smooth.
-    model.front.fit(data, spread=0.1)
+    # With products of Z to read, it must be smoother still, or it fits the noise in the rows.
+    model.front.fit(data, spread=0.03 if config.n_strings else 0.1)
     return model

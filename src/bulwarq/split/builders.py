@@ -1,6 +1,5 @@
 """Untrained split models. Each share is built as `models.hybrid` builds a model."""
 
-import math
 from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat
@@ -10,7 +9,14 @@ from bulwarq.circuits import Ansatz
 from bulwarq.data import Dataset
 from bulwarq.errors import InputError
 from bulwarq.models.base import builder
-from bulwarq.models.encoded import Components, EncodedConfig, Rotation, layout_for
+from bulwarq.models.encoded import (
+    CNOT_QUBITS,
+    Components,
+    EncodedConfig,
+    Rotation,
+    default_encoding,
+    layout_for,
+)
 from bulwarq.models.quantum import Layers, Qubits
 from bulwarq.split.base import MAX_SHARES
 from bulwarq.split.kernel_head import MAX_CENTRES
@@ -29,24 +35,28 @@ def build_sealed(
     data: Dataset,
     *,
     n_shares: Shares | None = None,
-    n_qubits: Qubits = 4,
+    n_qubits: Qubits | None = None,
     n_layers: Layers = 6,
     n_components: Components | None = None,
     ansatz: Ansatzes | None = None,
-    encoding: Rotation = "rz",
-    span: PositiveFloat = math.pi,
-    head: Head = "kernel",
+    encoding: Rotation | None = None,
+    span: PositiveFloat | None = None,
+    head: Head | None = None,
     seed: Seed = 0,
 ) -> Sealed:
     """Return a sealed model whose head is not yet fitted. Above 6 qubits the default ansatz is circuit 4."""
+    chosen = encoding or default_encoding(data.schema, n_qubits)
+    if wide := chosen == "rz-cnot":
+        n_qubits = n_qubits or CNOT_QUBITS
     if ansatz is None:
-        ansatz = 4 if n_qubits > _SCRAMBLED_QUBITS else "strongly-entangling"
-    layout = {"n_qubits": n_qubits, "n_layers": n_layers, "encoding": encoding, "span": span}
+        ansatz = 4 if n_qubits and n_qubits > _SCRAMBLED_QUBITS else "strongly-entangling"
+    layout = {"n_qubits": n_qubits, "n_layers": n_layers, "encoding": chosen, "span": span}
     config = SealedConfig(
         shares=_shares(data, n_shares, ansatz, n_components=n_components, **layout),
-        head=head,
+        head=head or ("linear" if wide else "kernel"),
         n_centres=min(MAX_CENTRES, len(data.x_train)),
         stratified=is_stratified(data.schema),
+        sized_by_classes=(wide and encoding is None) or None,
     )
     model = Sealed(data.schema, config)
     model.front.fit(data)
@@ -58,12 +68,12 @@ def build_stiq(
     data: Dataset,
     *,
     n_shares: Shares | None = None,
-    n_qubits: Qubits = 4,
+    n_qubits: Qubits | None = None,
     n_layers: Layers = 6,
     n_components: Components | None = None,
     ansatz: Ansatzes = "strongly-entangling",
-    encoding: Rotation = "rz",
-    span: PositiveFloat = math.pi,
+    encoding: Rotation | None = None,
+    span: PositiveFloat | None = None,
     aggregator: Aggregator = "mean",
     outputs: Aggregated = "logits",
     divergence: Divergence = "cosine",

@@ -18,10 +18,11 @@ from bulwarq.backends import Backend
 from bulwarq.circuits.paulis import z_strings
 from bulwarq.data import Dataset, Schema
 from bulwarq.data.dataset import check_training_rows
-from bulwarq.errors import InputError, UnsupportedError
+from bulwarq.errors import InputError, UnsupportedError, option
 from bulwarq.models.declaration import Declaration
 from bulwarq.models.encoded import CALIBRATION_ROWS, Encoded, EncodedConfig
 from bulwarq.models.projection import value_order
+from bulwarq.models.readout import FEW_CLASSES, readout
 from bulwarq.models.recipe import Schedule
 from bulwarq.split.base import SplitConfig, SplitModel, measure_and_calibrate
 from bulwarq.split.concurrency import measure_together
@@ -40,6 +41,7 @@ class SealedConfig(SplitConfig):
     head: Head = "kernel"
     n_centres: Annotated[int, Field(gt=0, le=MAX_CENTRES)] = MAX_CENTRES
     stratified: bool = False  # whether labels picked the rows that the front was fitted to
+    sized_by_classes: Literal[True] | None = None  # whether their number, not the user, chose the circuits
 
 
 class SealedShare(Encoded):
@@ -47,10 +49,14 @@ class SealedShare(Encoded):
 
     kind = "sealed share"
 
-    def __init__(self, schema: Schema, config: EncodedConfig, *, stratified: bool) -> None:
-        super().__init__(schema, config, z_strings(config.n_qubits, 4 if config.n_qubits <= 4 else 2))
+    def __init__(self, schema: Schema, config: EncodedConfig, *, sealed: SealedConfig) -> None:
+        n_qubits, n_strings = config.n_qubits, config.n_strings
+        strings = (
+            readout(n_qubits, n_strings) if n_strings else z_strings(n_qubits, 4 if n_qubits <= 4 else 2)
+        )
+        super().__init__(schema, config, strings)
         self.register_buffer("weight", self.random_angles())
-        self._stratified = stratified
+        self._sealed = sealed
 
     def logits(self, rows: Tensor) -> Tensor:
         raise UnsupportedError("A sealed share knows nothing of the classes. Call its .expectations(x).")
@@ -67,8 +73,15 @@ class SealedShare(Encoded):
 
     def on(self, backend: Backend) -> Self:
         view = super().on(backend)
-        if self._stratified:  # every angle that is sent passes through the front
+        if self._sealed.stratified:  # every angle that is sent passes through the front
             _refuse_stratified([view], "This model's training rows", "its circuits")
+        if self._sealed.sized_by_classes and (providers := _providers([view])):
+            raise UnsupportedError(
+                f"This model's circuits were chosen for its many classes, so sending them would tell "
+                f"{providers} that there are more than {FEW_CLASSES}, which breaks a sealed model's "
+                f"guarantee. Train it again with {option('n_qubits', 8)}, or with encoding='rz-cnot' in "
+                "Python for the same circuits. Providers see either choice, but no label makes it."
+            )
         return view
 
 
@@ -79,7 +92,7 @@ class Sealed(SplitModel):
     Config = SealedConfig
 
     def __init__(self, schema: Schema, config: SealedConfig) -> None:
-        super().__init__(schema, config, partial(SealedShare, stratified=config.stratified))
+        super().__init__(schema, config, partial(SealedShare, sealed=config))
         sizes = sum(len(share.observables) for share in self.shares), schema.n_classes
         self.head = LinearHead(*sizes) if self.linear else KernelHead(*sizes, config.n_centres)
 

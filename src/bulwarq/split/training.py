@@ -43,7 +43,7 @@ def train_split(
     `balance`. `ansatz` and `backends` may list one for each share, and there are two shares unless they or
     `n_shares` say otherwise.
 
-    "sealed" also takes `head` ("kernel"). It is fitted in one pass, so it has epochs only with a `defense`.
+    "sealed" also takes `head`. It is fitted in one pass, so it has epochs only with a `defense`.
     "stiq" also takes `aggregator` ("mean"), the `outputs` that it aggregates ("logits"), `divergence`
     ("cosine") and `penalty` (the paper's lambda, 1).
     """
@@ -62,6 +62,8 @@ def train_split(
     hosts = list(backends) if isinstance(backends, Sequence) else [] if backends is None else [backends]
     if len(hosts) > 2:
         layout.setdefault("n_shares", len(hosts))
+    if method == "sealed" and any(getattr(host, "provider", None) is not None for host in hosts):
+        layout.setdefault("encoding", "rz")  # the default would tell providers whether there are many classes
     model: SplitModel = build(data, seed=seed, **layout).to(device_named(device))
     if hosts:
         model = model.on(*hosts, allow_same_provider=allow_same_provider)
