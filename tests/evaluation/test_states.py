@@ -128,3 +128,18 @@ def test_defences_without_a_meaning_on_states_name_those_that_have_one(defense):
     model, x, y = circuit_task()
     with pytest.raises(UnsupportedError, match="Use Adversarial or Trades"):
         bq.train(model, bq.Dataset.from_arrays(x[:15], y[:15], x[15:], y[15:]), defense=defense, epochs=1)
+
+
+def test_a_module_with_only_complex_weights_runs_in_their_precision():
+    torch.manual_seed(0)
+    layer = nn.Linear(8, 2, bias=False, dtype=torch.complex128)
+    model, x = Wrapped(lambda states: layer(states).abs().square(), layer), random_states(10, 3)
+    result = evaluate(model, x, model(x.to(torch.complex128)).argmax(1), bq.Infidelity(0.2))
+    assert (result.clean_accuracy, result.robust_accuracy, result.adversarial.dtype) == (1, 0, x.dtype)
+
+
+def test_eigenstates_are_broken_from_an_infidelity_of_one_half():
+    model = Wrapped(lambda x: (x.abs().square() / x.abs().square().sum(1, keepdim=True))[:, :2] - 1)
+    x, y = torch.eye(4, dtype=torch.complex64)[:2], [0, 1]
+    below, above = (evaluate(model, x, y, bq.Infidelity(eps)) for eps in (0.49, 0.51))
+    assert (below.robust_accuracy, above.robust_accuracy, codes(below)) == (1, 0, [])

@@ -67,7 +67,7 @@ class Victim:
         if self.x.is_complex() or (self.declared.schema and self.declared.schema.states):
             self.x = as_states(self.x, "x")
         self.shape, rows = self.x.shape[1:], real_rows(self.x)
-        self.rows = rows.to(working_type(model, rows), copy=True)  # as the model will see them
+        self.rows = rows.to(working_type(model, self.x), copy=True)  # as the model will see them
         check_finite(self.rows, "x")
         self.batch_size = batch_size or min(max(_VALUES_PER_CALL // self.shape.numel(), 8), 1024)
         self.calling = AS_A_BATCH

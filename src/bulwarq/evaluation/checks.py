@@ -122,6 +122,10 @@ def _gradient_faults(problem: Problem) -> Iterator[Finding]:
         "nan-gradients": ~gradient.isfinite().all(1) & answered,
         "zero-gradients": (gradient == 0).all(1) & answered,
     }
+    if (
+        problem.victim.x.is_complex()
+    ):  # an eigenstate of the measurement has no gradient, and that is no fault
+        faults["zero-gradients"][: len(inside)] = False
     for code, faulty in faults.items():
         if faulty.any():
             yield finding(code, count=int(faulty.sum()), total=len(points))

@@ -58,11 +58,10 @@ def check_not_class_numbers(scores: Tensor, how_to_say: str) -> None:
 
 def working_type(model: object, x: Tensor) -> Tensor:
     """Return a tensor with the precision and device that the model works in."""
-    own = chain(model.parameters(), model.buffers()) if isinstance(model, nn.Module) else ()
-    for tensor in chain(own, [x]):
-        if tensor.is_floating_point() or (tensor is x and x.is_complex()):
-            return tensor.real
-    return torch.empty(0, device=x.device)
+    tensors = [*chain(model.parameters(), model.buffers()), x] if isinstance(model, nn.Module) else [x]
+    if x.is_complex():  # a model of states may hold nothing but complex weights
+        tensors += [t.detach().real for t in tensors if t.is_complex()]
+    return next((t for t in tensors if t.is_floating_point()), torch.empty(0, device=x.device))
 
 
 def described(error: BaseException | None) -> str:
