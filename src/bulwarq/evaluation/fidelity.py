@@ -48,4 +48,4 @@ def _between(clean: Tensor, attacked: Tensor) -> Tensor:
     one, other = (
         unit_rows(states.detach().to(clean.device, torch.complex128)) for states in (clean, attacked)
     )
-    return torch.linalg.vecdot(one, other).abs().square().clamp(max=1)
+    return (one.conj() * other).sum(1).abs().square().clamp(max=1)
