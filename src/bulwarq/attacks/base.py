@@ -43,10 +43,13 @@ class Attack(Settings):
         `batch_size` rows at a time, and is left as it was found.
         """
         with self._posed(model, x, y, threat, target, seed, batch_size) as problem:
-            judge = Judge(problem)
-            for rows in problem.blocks(problem.indices) if threat.eps else ():
-                judge.consider(self.propose(problem[rows]), rows)
-            return judge.inputs()
+            return self._inputs(problem, threat)
+
+    def _inputs(self, problem: Problem, threat: Threat) -> Tensor:
+        judge = Judge(problem)
+        for rows in problem.blocks(problem.indices) if threat.eps else ():
+            judge.consider(self.propose(problem[rows]), rows)
+        return judge.inputs()
 
     def check(self, threat: Threat) -> None:
         """Refuse a threat under which this attack has no meaning."""

@@ -126,20 +126,6 @@ class Universal(Attack):
     restarts: NonNegativeInt = 3
     rank: PositiveInt = 64
 
-    def __call__(
-        self,
-        model: Any,
-        x: ArrayLike,
-        y: ArrayLike,
-        threat: Threat,
-        *,
-        target: ArrayLike = None,
-        seed: int = 0,
-        batch_size: int | None = None,
-    ) -> Tensor:
-        """Fit on `x`, and return `x` perturbed. Other attacks take the rows in blocks, which this cannot."""
-        return self.fit(model, x, y, threat, target=target, seed=seed, batch_size=batch_size)(x)
-
     def fit(
         self,
         model: Any,
@@ -153,11 +139,17 @@ class Universal(Attack):
     ) -> Perturbation:
         """Return the perturbation that did most harm to these rows. The arguments are those of any attack."""
         with self._posed(model, x, y, threat, target, seed, batch_size) as problem:
-            victim = problem.victim
-            victim.check_not_empty()
-            return Perturbation(
-                victim.facing(threat), self._search(problem), shaped_like(victim.rows, victim.x)
-            )
+            return self._perturbation(problem, threat)
+
+    def _inputs(self, problem: Problem, threat: Threat) -> Tensor:
+        """Other attacks take the rows in blocks, and here each block would get a change of its own."""
+        x = problem.victim.x
+        return self._perturbation(problem, threat)(x) if len(x) else super()._inputs(problem, threat)
+
+    def _perturbation(self, problem: Problem, threat: Threat) -> Perturbation:
+        victim = problem.victim
+        victim.check_not_empty()
+        return Perturbation(victim.facing(threat), self._search(problem), shaped_like(victim.rows, victim.x))
 
     def propose(self, problem: Problem) -> Tensor:
         return self._search(problem)(problem.ball.centre)
