@@ -38,6 +38,13 @@ def check_norms(x: Tensor, name: str, row_name: Callable[[int], str]) -> None:
         )
 
 
+def could_be_states(x: Tensor) -> bool:
+    """Say whether real rows are all unit vectors that fill some qubits, other than one-hot codes."""
+    if x.ndim != 2 or not x.is_floating_point() or x.shape[1].bit_count() != 1:
+        return False
+    return bool(((x.norm(dim=1) - 1).abs() <= NORM_TOLERANCE).all() and (x.count_nonzero(1) > 1).any())
+
+
 def real_rows(x: Tensor) -> Tensor:
     """Flatten a batch. A complex number becomes its real part followed by its imaginary part."""
     return (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).flatten(1)

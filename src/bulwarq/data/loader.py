@@ -10,6 +10,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from bulwarq.arguments.settings import Settings, checked, validated
+from bulwarq.arguments.states import could_be_states
 from bulwarq.arguments.tensors import check_finite
 from bulwarq.data.conversion import labelled_like
 from bulwarq.data.dataset import Dataset, check_bounds
@@ -82,6 +83,11 @@ def load_data(
     test, splits, note = held_out_rows(samples, labels, like.splits if like else (), seed, stratify, name)
     schema = like or _fitted(samples, labels, ~test, pixels, class_subset=classes is not None)
     x, schema, notes = _encoded(samples, schema, fixed, name)
+    if like is None and could_be_states(x):
+        notes.append(
+            "Every row is a unit vector, and was read as real features. If the rows are quantum states, "
+            f"give {option('states', True)}, so that attacks may also change their phases."
+        )
     del samples  # as large as x, which is about to be copied
     data = _dataset(x, labels, test, schema, name, (*notes, note, *_rare_classes(labels, test)))
     ranges = [side.flatten().tolist() for side in data.ranges]

@@ -31,8 +31,8 @@ _WORDING: dict[str, tuple[Literal["warning", "note"], str, str, str]] = {
     "real-changes-only": (
         "note",
         "Only real changes were tried",
-        "The model encodes real features as amplitudes, and the attacks changed those features. An attacker "
-        "who can reach the state itself can also change its complex phases, and may break more samples.",
+        "The inputs are real amplitudes, or could be, and the attacks kept them real. An attacker who can "
+        "reach the state itself can also change its complex phases, and may break more samples.",
         "If the rows are quantum states, load them as states and use the Infidelity threat.",
     ),
     "phase-dependent": (

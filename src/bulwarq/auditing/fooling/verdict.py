@@ -191,6 +191,8 @@ def _untested(result: Robustness, audit: AuditRecord) -> str:
         f"“{shortened(name)}”" for label, name in enumerate(evaluation.class_names) if label not in tested
     ]
     things = ["larger changes or other kinds of change", "backdoors and poisoned training data"]
+    if any(finding.code == "real-changes-only" for finding in evaluation.findings):
+        things.append("complex changes to the amplitudes, since only real ones were tried")
     if absent:
         more = f" and {counted(len(absent) - 1, 'other class', 'other classes')}" if absent[1:] else ""
         things.append(f"the class {absent[0]}{more}, for lack of test rows")
