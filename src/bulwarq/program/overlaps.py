@@ -20,14 +20,16 @@ from bulwarq.torch_internals import in_func_transform
 
 _MOST_AMPLITUDES = 2**22  # of the fixed states together, and of the rows that run at once
 
+_Sources = list[tuple[int, Tensor, Tensor]]  # a value, places in it, and the columns that they fill
+
 
 @dataclass
 class Overlaps:
-    """A circuit step, cut in two. Each of the tensors holds places in the listing's values."""
+    """A circuit step, cut in two."""
 
     compute: Circuit
     uncompute: Circuit
-    shared: dict[str, Tensor]  # the value and the place of each angle and amplitude of `compute`, [2, size]
+    shared: dict[str, _Sources]  # of the angles and amplitudes of `compute`
     fixed: Tensor  # the constants that are the angles of `uncompute`, [runs, slots]
     _known: dict[object, tuple[Tensor, Tensor]] = field(default_factory=dict)  # those angles, and their bras
 
@@ -55,15 +57,16 @@ class Overlaps:
         shared = origins | {"angles": origins["angles"][..., first]}
         if not all((places == places[:, :1]).all() for places in shared.values()):
             return None
-        shared = {name: places[:, 0] for name, places in shared.items()}
-        return cls(compute, uncompute, shared, origins["angles"][1][:, last])
+        sources = {name: _by_value(places[:, 0]) for name, places in shared.items()}
+        return cls(compute, uncompute, sources, origins["angles"][1][:, last])
 
     def run(self, values: dict[int, Tensor], n_rows: int, simulator: Simulator) -> Tensor:
         """Return [B, runs]."""
         given = {name: _fetched(places, values, n_rows) for name, places in self.shared.items()}
         bras, results = self._bras(values[CONSTANTS]), []
-        for rows in torch.arange(n_rows).split(_MOST_AMPLITUDES >> self.compute.n_qubits):
-            some = {name: tensor[rows] for name, tensor in given.items()}
+        size = _MOST_AMPLITUDES >> self.compute.n_qubits
+        for start in range(0, max(n_rows, 1), size):
+            some = {name: tensor[start : start + size] for name, tensor in given.items()}
             amplitudes = simulator.states(self.compute, **some) @ bras
             results.append(amplitudes.real.square() + amplitudes.imag.square())
         return torch.cat(results)
@@ -109,9 +112,14 @@ def _origins(operand: Operand, n_runs: int) -> Tensor:
         return torch.tensor(joined.T, device="cpu").reshape(2, n_runs, len(joined) // n_runs)
 
 
-def _fetched(origins: Tensor, values: dict[int, Tensor], n_rows: int) -> Tensor:
-    numbers, places = origins
-    result = values[CONSTANTS].new_empty(n_rows, len(places))
-    for number in set(numbers.tolist()):
-        result[:, numbers == number] = values[number][..., places[numbers == number]]
+def _by_value(origins: Tensor) -> _Sources:
+    with torch.inference_mode(False):
+        numbers, places = origins
+        return [(n, places[numbers == n], (numbers == n).nonzero()[:, 0]) for n in set(numbers.tolist())]
+
+
+def _fetched(sources: _Sources, values: dict[int, Tensor], n_rows: int) -> Tensor:
+    result = values[CONSTANTS].new_empty(n_rows, sum(len(columns) for *_, columns in sources))
+    for number, places, columns in sources:
+        result[:, columns] = values[number][..., places]
     return result

@@ -13,7 +13,7 @@ from bulwarq.backends import Backend, Simulator
 from bulwarq.backends.outcomes import measured
 from bulwarq.circuits import Circuit
 from bulwarq.program.listing import CONSTANTS, FIRST_STEP, WEIGHTS, Instruction, Listing, Operand
-from bulwarq.program.operations import CIRCUIT, LINEAR, is_pointwise, run_operation
+from bulwarq.program.operations import CIRCUIT, LINEAR, OPERATIONS, is_pointwise, run_operation
 from bulwarq.program.overlaps import Overlaps, takes_short_cuts
 
 _CHUNK_NUMBERS = 2**20  # angles and amplitudes at once, where a sample runs a circuit many times
@@ -37,6 +37,7 @@ class Program(nn.Module):
         self.weight = nn.Parameter(torch.empty(listing.n_weights), requires_grad=listing.n_weights > 0)
         self.register_buffer("constants", torch.empty(listing.n_constants))
         self._readings = [_reading(operand) for operand in listing.operands]
+        self._orders: dict[tuple[int, ...], list[int]] = {}
         self._chunk = max(1, _CHUNK_NUMBERS // width) if (width := _repeated_width(listing)) else None
 
     @cached_property
@@ -57,7 +58,10 @@ class Program(nn.Module):
                 [self.evaluate(operand, dict(zip(given, c, strict=True)), backend) for c in chunks]
             )
         values, rows = {WEIGHTS: self.weight, CONSTANTS: self.constants, **given}, next(iter(given.values()))
-        for number in self._needed(operand, given):
+        n_rows, dtype = len(rows), values[WEIGHTS].dtype
+        if (key := (operand, *given)) not in self._orders:
+            self._orders[key] = self._needed(operand, given)
+        for number in self._orders[key]:
             step = self.listing.steps[number - FIRST_STEP]
             if step.operation == CIRCUIT and takes_short_cuts(backend) and self._overlaps[number]:
                 values[number] = self._overlaps[number].run(values, len(rows), backend)  # type: ignore[union-attr, arg-type]
@@ -67,7 +71,7 @@ class Program(nn.Module):
                 assert backend is not None
                 values[number] = self._run_circuit(step, flat, rows, backend)
             else:
-                values[number] = self._run_operator(step, flat, len(rows)).to(self.weight.dtype)
+                values[number] = self._run_operator(step, flat, n_rows).to(dtype)
         result = self._gather(operand, values)
         return result.expand(len(rows), result.shape[-1])
 
@@ -116,7 +120,9 @@ class Program(nn.Module):
             return call(shaped).reshape(step.size)
         if not n_rows:  # vmap takes no empty batch
             return self.weight.new_zeros(0, step.size)
-        if step.operation != LINEAR or batched != {"input"}:
+        if (axes := _batch_axes(step, shaped)) is not None:  # vmap costs more than a small reduction
+            step = step.model_copy(update={"options": step.options | {"dim": axes}})
+        elif step.operation != LINEAR or batched != {"input"}:
             call = torch.vmap(call, ({name: 0 if name in batched else None for name in flat},))
         return call(shaped).reshape(n_rows, step.size)
 
@@ -134,6 +140,16 @@ class Program(nn.Module):
         }
         values = measured(backend, circuit, stacked["angles"], observables, state=stacked.get("state"))
         return values.reshape(len(rows), step.size)
+
+
+def _batch_axes(step: Instruction, shaped: dict[str, Tensor]) -> int | tuple[int, ...] | None:
+    """If the step works along named axes of one operand, return their numbers in a batch."""
+    axes = step.options.get("dim")
+    if step.operation not in OPERATIONS or shaped.keys() != {"self"} or shaped["self"].ndim < 2:
+        return None
+    if isinstance(axes, int):
+        return axes + (axes >= 0)
+    return tuple(axis + (axis >= 0) for axis in axes) if isinstance(axes, tuple) and axes else None
 
 
 def _repeated_width(listing: Listing) -> int:
