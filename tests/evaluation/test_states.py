@@ -98,6 +98,7 @@ def test_real_amplitudes_are_said_to_be_attacked_with_real_changes_only():
     x, y = torch.rand(20, 4, generator=torch.Generator().manual_seed(0)), torch.arange(20) % 2
     model = bq.models.amplitude(bq.Dataset.from_arrays(x[:15], y[:15], x[15:], y[15:]), n_layers=1)
     assert "real-changes-only" in codes(evaluate(model, x, y, bq.L2(0.1)))
+    assert "real changes only" in str(bq.certify(model, x, y, bq.L2(0.1), budget=0))
 
 
 def test_transfer_and_fidelity():

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bulwarq import interop
 from bulwarq.arguments.settings import Seed, checked
-from bulwarq.arguments.states import as_states, real_rows, shaped_like
+from bulwarq.arguments.states import as_states, could_be_states, real_rows, shaped_like
 from bulwarq.arguments.tensors import ArrayLike, as_tensor, check_finite
 from bulwarq.errors import BulwarqError, InputError, UnsupportedError
 from bulwarq.models.calling import AS_A_BATCH, check_not_class_numbers, find_calling, working_type
@@ -92,6 +92,12 @@ class Victim:
     def tolerance(self) -> float:
         """A difference of logits that neither rounding nor a random model's next run is likely to undo."""
         return 256 * torch.finfo(self.rows.dtype).eps * self.magnitude + 4 * self.noise
+
+    @property
+    def has_real_amplitudes(self) -> bool:
+        """Whether the inputs are, or could be, real amplitudes, of which no threat tries complex changes."""
+        encoded = any(part.encoding == "amplitude" for part in self.declared.circuits)
+        return not self.x.is_complex() and (encoded or could_be_states(self.x))
 
     @cached_property
     def predictions(self) -> Tensor:

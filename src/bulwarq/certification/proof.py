@@ -100,6 +100,7 @@ def certify(
             shots=min((part.shots for part in form.parts if part.shots), default=None),
             budget=budget,
             runs=prover.runs,
+            real_changes_only=victim.has_real_amplitudes,
             seed=seed,
             **columns,
         )

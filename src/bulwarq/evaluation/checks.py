@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from bulwarq.arguments.states import complex_rows, could_be_states, real_rows
+from bulwarq.arguments.states import complex_rows, real_rows
 from bulwarq.arguments.tensors import unit_rows
 from bulwarq.attacks import Problem, Victim
 from bulwarq.attacks.problem import margin_loss
@@ -35,7 +35,7 @@ def check_model(problem: Problem) -> list[Finding]:
         findings.append(finding("one-class", count=len(problem)))
     if victim.x.is_complex():
         findings += _phase_dependence(spread)
-    elif could_be_states(victim.x) or any(each.encoding == "amplitude" for each in victim.declared.circuits):
+    elif victim.has_real_amplitudes:
         findings.append(finding("real-changes-only"))
     try:
         return [*findings, *_gradient_faults(spread), *(() if constant else _unused_features(spread, far))]

@@ -81,6 +81,7 @@ class Certification(_Radii):
     shots: int | None  # of the model's backend
     budget: int  # circuit runs that branch and bound may spend on a row
     runs: int  # and those that it spent in all
+    real_changes_only: bool = False  # the inputs are real amplitudes, and complex changes are not covered
 
     @property
     def certified(self) -> Tensor:
@@ -122,6 +123,7 @@ class Certification(_Radii):
     def __repr__(self) -> str:
         counts = Counter(self.outcomes)
         hedge = "" if self.shots is None else f", with probability {self.confidence:g} on {self.shots} shots"
+        hedge += ", for real changes only" * self.real_changes_only
         return (
             f"<Certification at {self.threat.norm} eps {self.threat.eps:g}{hedge}: "
             f"{counts['proved']} proved, {counts['broken']} broken, {counts['undecided']} undecided>"
