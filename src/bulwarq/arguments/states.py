@@ -29,7 +29,7 @@ def as_states(values: ArrayLike, name: str, row_name: Callable[[int], str] = "Ro
 @wrap_torch_function(lambda x, *_: (x,))  # so that a tracer can skip it
 def check_norms(x: Tensor, name: str, row_name: Callable[[int], str]) -> None:
     """Refuse a row that is no unit vector."""
-    norms = real_rows(x.detach()).square().sum(1).sqrt()
+    norms = row_norms(x.detach())[:, 0]
     if len(wrong := (~((norms - 1).abs() <= NORM_TOLERANCE)).nonzero()):
         check_finite(x, name)
         row = int(wrong[0])
@@ -48,6 +48,11 @@ def could_be_states(x: Tensor) -> bool:
 def real_rows(x: Tensor) -> Tensor:
     """Flatten a batch. A complex number becomes its real part followed by its imaginary part."""
     return (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).flatten(1)
+
+
+def row_norms(x: Tensor) -> Tensor:
+    """Return the length of each row, as [B, 1]."""
+    return real_rows(x).square().sum(1, keepdim=True).sqrt()
 
 
 def complex_rows(rows: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from bulwarq.arguments.states import complex_rows, real_rows
+from bulwarq.arguments.states import complex_rows, real_rows, row_norms
 from bulwarq.threats.balls import Ball
 
 
@@ -32,7 +32,7 @@ class FidelityBall(Ball):
         phase = torch.where(overlap == 0, 1, overlap.sgn())
         moved = (points != self.centre).any(1, keepdim=True)
         return self._rotated(
-            rest / phase, moved * torch.atan2(_norm(rest), overlap.abs()).minimum(self.angle)
+            rest / phase, moved * torch.atan2(row_norms(rest), overlap.abs()).minimum(self.angle)
         )
 
     def furthest(self, gradient: Tensor) -> Tensor:
@@ -66,7 +66,7 @@ class FidelityBall(Ball):
 
     def distance(self, points: Tensor) -> Tensor:
         overlap, rest = _split(points, self.centre)
-        return torch.atan2(_norm(rest), overlap.abs()).sin().square()[:, 0].to(points)
+        return torch.atan2(row_norms(rest), overlap.abs()).sin().square()[:, 0].to(points)
 
     def _size(self, step: Tensor) -> Tensor:
         return self.distance(self.centre + step)
@@ -75,7 +75,7 @@ class FidelityBall(Ball):
         centre = _unit(complex_rows(self.centre.double()))
         # Where `towards` is only rounding, it may be far from orthogonal to the centre, and shows no way.
         towards = _split(real_rows(_unit(towards)), self.centre)[1]
-        towards = _unit(towards).where(_norm(towards) > 0.5, 0)
+        towards = _unit(towards).where(row_norms(towards) > 0.5, 0)
         moved = real_rows(_unit(angle.cos() * centre + angle.sin() * towards)).to(self.centre)
         return moved.where(angle > 0, self.centre)
 
@@ -87,9 +87,5 @@ def _split(rows: Tensor, along: Tensor) -> tuple[Tensor, Tensor]:
     return overlap, vectors - overlap * state
 
 
-def _norm(vectors: Tensor) -> Tensor:
-    return real_rows(vectors).square().sum(1, keepdim=True).sqrt()
-
-
 def _unit(vectors: Tensor) -> Tensor:
-    return vectors / _norm(vectors).clamp(min=torch.finfo(torch.float64).tiny)
+    return vectors / row_norms(vectors).clamp(min=torch.finfo(torch.float64).tiny)
